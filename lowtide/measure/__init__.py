@@ -1,0 +1,1 @@
+"""Measured, not predicted: a step's memory and time, and whether its results are eager's."""
