@@ -1,0 +1,40 @@
+# Every target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
+PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
+TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
+
+.PHONY: demo test lint wheel-check setup
+
+# Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
+demo: $(PACKAGE_READY)
+	@$(BIN)/python -m pip show --quiet transformers 2>/dev/null || $(INSTALL) transformers || true
+	$(BIN)/lowtide demo --model distilbert/distilgpt2 $(ARGS)
+
+test: $(TOOLS_READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(TOOLS_READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p lowtide
+
+wheel-check: $(TOOLS_READY)
+	.ci/check-wheel $(BIN)/python $(TORCH)
+
+setup: $(TOOLS_READY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(PACKAGE_READY): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@rm -f $(VENV)/.package-with-torch-* && touch $@
+
+$(TOOLS_READY): $(PACKAGE_READY)
+	$(INSTALL) --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,26 @@
+import pytest
+
+from golden import records
+from golden.cases import CASES
+from golden.checks import failures
+from golden.observe import EXECUTORS, Observer
+from golden.table import row
+
+
+@pytest.fixture(scope="module", params=CASES)
+def observer(request):
+    return Observer(CASES[request.param])
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_case(observer, executor, table_rows):
+    case = observer.case
+    seen, record = observer.observe(executor), records.load(case)
+    problems = failures(case, seen, record)
+    table_rows.append(row(case, seen, record, failed=bool(problems)))
+    if problems:
+        pytest.fail("\n".join([*problems, "", seen.explanation]), pytrace=False)
+
+
+def test_every_recorded_file_has_its_case():
+    assert {path.stem for path in records.FOLDER.glob("*.json")} <= set(CASES)
