@@ -6,9 +6,18 @@ from typing import Any
 
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-__all__ = ["OpOverload", "TorchDispatchMode", "aliased_arguments", "named_arguments", "tree_leaves", "tree_map"]
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "aliased_arguments",
+    "named_arguments",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
 
 
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
