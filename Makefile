@@ -37,4 +37,6 @@ $(PACKAGE_READY): pyproject.toml constraints.txt | $(BIN)/python
 
 $(TOOLS_READY): $(PACKAGE_READY)
 	$(INSTALL) --editable '.[dev]'
+	@# Its own requirements bring in torchvision, which it does not use here and which fails beside a CPU-only torch.
+	$(INSTALL) --no-deps curvlinops-for-pytorch
 	@touch $@

@@ -1,0 +1,204 @@
+"""Scripted, traced and loaded TorchScript modules.
+
+Dynamo cannot see into them, so `forward` is traced to ATen calls and the trace is compiled. A trace has no guards:
+it is keyed on everything that TorchScript can branch on short of a tensor's values.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+
+from lowtide.capture.dynamo import compile_callable
+from lowtide.capture.overrides import is_running_eagerly
+from lowtide.capture.record_calls import UntraceableError, record_calls
+from lowtide.compat import torchscript
+from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
+from lowtide.options import Options
+from lowtide.report.record import Refusal, note_refusal
+
+MOST_TRACES = 32
+
+_UNSEEN_BY_A_TRACE = {
+    "prim::PythonOp": "it calls back into Python",
+    "prim::Print": "it prints",
+    "prim::tolist": "it reads a tensor's values into a list",
+    "prim::fork": "it forks",
+    "prim::grad": "it reads a tensor's .grad",
+    "aten::grad": "it calls autograd.grad",
+    "aten::backward": "it calls backward",
+    "aten::manual_seed": "it seeds the random generator",
+}
+_PLAIN = (bool, int, float, complex, str, torch.device, torch.dtype, type(None))
+_DEVICE_TYPES = ("cpu", "cuda")
+
+
+def compile_script_module(module: ScriptModule | CompiledScriptModule, options: Options) -> nn.Module:
+    script = module.script if isinstance(module, CompiledScriptModule) else module
+    if not hasattr(script, "forward"):
+        raise TypeError("this TorchScript module has no forward method to compile")
+    return CompiledScriptModule(script, options)
+
+
+class CompiledScriptModule(nn.Module):
+    """Shares its parameters, buffers, submodules and attributes with `script`, and has its other methods."""
+
+    script: ScriptModule
+    _traces: _Traces
+
+    def __init__(self, script: ScriptModule, options: Options) -> None:
+        super().__init__()
+        vars(self).update(script=script, _traces=_Traces(script, options))
+        del vars(self)["training"]
+        torchscript.share_members(self, script)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.script(*args, **kwargs) if is_running_eagerly() else self._traces.call(args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["script"], name) if "script" in vars(self) else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self) and hasattr(self.script, name):
+            setattr(self.script, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledScriptModule:
+        return CompiledScriptModule(copy.deepcopy(self.script, memo), self._traces.options)
+
+
+@dataclass(frozen=True)
+class _Trace:
+    run: Callable[..., list[Tensor]]
+    output: tuple[list[Any], Any]  # leaves, with `Tensor` in the place of each tensor, and their structure
+
+    def __call__(self, tensors: list[Tensor]) -> Any:
+        with ExitStack() as stack:
+            for device_type in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
+                stack.enter_context(torch.autocast(device_type, enabled=False))  # its casts are in the trace
+            results = iter(self.run(*tensors))
+        leaves, structure = self.output
+        return tree_unflatten([next(results) if leaf is Tensor else leaf for leaf in leaves], structure)
+
+
+class _Traces:
+    def __init__(self, script: ScriptModule, options: Options) -> None:
+        self.script, self.options = script, options
+        self.attributes = torchscript.attributes(script)
+        self.known: dict[Hashable, _Trace | Refusal] = {}
+
+    @torch.compiler.disable
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = _Call((args, kwargs, [attribute.get() for attribute in self.attributes]))
+        if torchscript.has_hooks(self.script):
+            trace: _Trace | Refusal = _refusal("it has hooks", "register them on what apply_passes returned")
+        elif call.key in self.known:
+            trace = self.known[call.key]
+        elif len(self.known) >= MOST_TRACES:
+            reason = f"it was traced for {MOST_TRACES} other shapes or values of numbers"
+            trace = _refusal(reason, "pad inputs to a few sizes, and pass numbers that vary as tensors")
+        else:
+            trace = self.known[call.key] = self._trace_or_refuse(call)
+        if isinstance(trace, Refusal):
+            note_refusal(trace)
+            return self.script(*args, **kwargs)
+        return trace(call.tensors)
+
+    def _trace_or_refuse(self, call: _Call) -> _Trace | Refusal:
+        try:
+            return self._trace(call)
+        except UntraceableError as obstacle:
+            hint = "apply passes to the Python module, where only that part is left out"
+            return _refusal(str(obstacle), hint, _source(obstacle.__cause__))
+        except Exception as error:
+            # Most often the module's own error for these inputs, which running it raises in its own words.
+            return _refusal(f"tracing raised {type(error).__name__}: {str(error).strip().splitlines()[-1]}")
+
+    def _trace(self, call: _Call) -> _Trace:
+        for kind in torchscript.node_kinds(self.script) & _UNSEEN_BY_A_TRACE.keys():
+            raise UntraceableError(_UNSEEN_BY_A_TRACE[kind])
+        for leaf in call.leaves:
+            if not isinstance(leaf, _PLAIN) and not (isinstance(leaf, Tensor) and leaf.layout == torch.strided):
+                raise UntraceableError(f"it takes or holds a {_describe(leaf)}, which may change unseen")
+        output: list[Any] = []
+
+        def forward(fakes: list[Tensor]) -> list[Tensor]:
+            leaves, structure = tree_flatten(self._run_on(*call.with_tensors(fakes)))
+            for leaf in leaves:
+                if not isinstance(leaf, (Tensor, *_PLAIN)):
+                    raise UntraceableError(f"it returns a {_describe(leaf)}")
+            output.extend(([Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure))
+            return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+        graph = record_calls(forward, call.tensors)
+        return _Trace(compile_callable(graph.forward, self.options), (output[0], output[1]))
+
+    def _run_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Any]) -> Any:
+        """`forward`, with `values` in the place of the attributes for as long as it runs."""
+        forward = torchscript.unwarmed_forward(self.script)
+        with ExitStack() as stack:
+            for attribute, value in zip(self.attributes, values, strict=True):
+                stack.callback(attribute.set, attribute.get())
+                attribute.set(value)
+            with torch.jit.optimized_execution(False):
+                result = forward(*self._positional(args, kwargs))
+            for attribute, value in zip(self.attributes, values, strict=True):
+                if _identities(attribute.get()) != _identities(value):
+                    raise UntraceableError(f"it assigns to the attribute {attribute.path}")
+        return result
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        rest = self.script.forward.schema.arguments[1 + len(args) :]  # type: ignore[attr-defined]
+        values = {each.name: each.default_value for each in rest if each.has_default_value()} | kwargs
+        if values.keys() != {each.name for each in rest}:
+            raise TypeError("the arguments do not match forward's")
+        return [*args, *(values[each.name] for each in rest)]
+
+
+class _Call:
+    """A call's arguments and the module's attributes: their distinct tensors, and a key for all the rest."""
+
+    def __init__(self, nest: Any) -> None:
+        self.leaves, self.structure = tree_flatten(nest)
+        self.tensors = list({id(leaf): leaf for leaf in self.leaves if isinstance(leaf, Tensor)}.values())
+        self._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
+        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES]
+        modes = torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
+        self.key = str(self.structure), modes, *map(self._key, self.leaves)
+
+    def _key(self, leaf: Any) -> Hashable:
+        if not isinstance(leaf, Tensor):
+            return repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf)  # `repr` tells 1 from 1.0 and True
+        strides = leaf.stride() if leaf.layout == torch.strided else None
+        return self._positions[id(leaf)], leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad
+
+    def with_tensors(self, tensors: list[Tensor]) -> Any:
+        leaves = [tensors[self._positions[id(leaf)]] if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        return tree_unflatten(leaves, self.structure)
+
+
+def _identities(value: Any) -> list[Any]:
+    return [id(leaf) if isinstance(leaf, Tensor) else repr(leaf) for leaf in tree_leaves(value)]
+
+
+def _describe(leaf: Any) -> str:
+    return f"{leaf.layout} tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+
+
+def _refusal(reason: str, hint: str = "", source: str = "") -> Refusal:
+    return Refusal("torchscript", f"the module runs unrewritten, since {reason}", source, hint)
+
+
+def _source(error: BaseException | None) -> str:
+    """The innermost line in the traceback that TorchScript's interpreter puts in its message."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', str(error))
+    return ":".join(frames[-1]) if frames else ""

@@ -1,0 +1,1 @@
+"""A differential fuzzer: random training programs, through lowtide and eagerly. Run `python -m tools.fuzz`."""

@@ -1,0 +1,55 @@
+"""Run random training programs through lowtide with its passes forced on, and compare them with eager."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from lowtide.progress import progress
+from tools.fuzz.campaign import run_seed
+from tools.fuzz.shrink import shrink
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.fuzz", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="of the first program; each next one adds 1")
+    parser.add_argument("--count", type=int, default=200, help="how many programs to run")
+    parser.add_argument("--inductor", type=int, default=50, metavar="N", help="for seeds divisible by N; 0 for none")
+    parser.add_argument("--no-shrink", action="store_true", help="show failing programs as they were generated")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="write failing programs here, not to the screen")
+    args = parser.parse_args()
+    if args.count < 1 or args.inductor < 0:
+        parser.error("--count must be at least 1, and --inductor at least 0")
+    if args.save:
+        args.save.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", UserWarning)  # such as a variance of one element
+
+    failed, rules = [], Counter[str]()
+    with progress("fuzzing", args.count) as bar, suppress(KeyboardInterrupt):
+        for seed in range(args.seed, args.seed + args.count):
+            program, outcome = run_seed(seed, "inductor" if args.inductor and seed % args.inductor == 0 else "aten")
+            rules.update(outcome.rules)
+            if outcome.fault:
+                failed.append(seed)
+                if not args.no_shrink:
+                    program, outcome = shrink(program, outcome)
+                print(f"seed {seed} {outcome.fault}: {outcome.detail.strip().partition(chr(10))[0][:200]}", flush=True)
+                if args.save:
+                    (args.save / f"seed_{seed}.py").write_text(program.source())
+                else:
+                    print(program.source())
+            bar.advance(f"{len(failed)} failed")
+    print(f"{bar.done} programs, {len(failed)} failed")
+    print("programs in which each rule fired:", ", ".join(f"{rule} {n}" for rule, n in rules.most_common()) or "none")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Running one program through lowtide and eagerly, and judging the difference."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lowtide
+from lowtide.measure.reference import in_float64, recorded_draws
+from lowtide.measure.results import named_leaves, snapshot, training_state
+from tools.fuzz.program import Program
+
+# Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.
+# Errors are therefore measured against 1, the size of the data, where a result is smaller. In float64, which most
+# programs use, that still sees an error of a billionth.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 0.1}
+_TIMES_EAGERS_ERROR = 16
+
+_LOADS = itertools.count()
+
+
+class InvalidProgramError(Exception):
+    """Eager rejects the program, or gives nothing that can be compared."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str | None = None  # "raises ..." or "differs ..."
+    detail: str = ""
+    rules: frozenset[str] = frozenset()
+
+
+def check(program: Program) -> Outcome:
+    dtype = getattr(torch, program.dtype)
+    try:
+        run = _Run(program, dtype)
+        with recorded_draws() as draws:
+            eager = reference = run.results()
+        if dtype != torch.float64:
+            wide = _Run(program, torch.float64)
+            with in_float64(draws):
+                reference = wide.results()
+    except Exception as error:
+        raise InvalidProgramError(str(error)) from error
+    if any(isinstance(value, Tensor) and not (value.abs() < 1e6).all() for value in eager.values()):
+        raise InvalidProgramError("the results blow up")
+
+    torch.compiler.reset()
+    try:
+        run = _Run(program, dtype, lambda target: lowtide.apply_passes(target, strict=True, **program.options))
+        actual = run.results()
+        rules = run.rules()
+    except Exception as error:
+        return Outcome(f"raises {type(error).__name__}", str(error))
+    for name in {**eager, **actual}:
+        if reason := _difference(actual.get(name), eager.get(name), reference.get(name)):
+            return Outcome("differs from eager", f"{name}: {reason}", rules)
+    return Outcome(rules=rules)
+
+
+class _Run:
+    def __init__(self, program: Program, dtype: torch.dtype, prepare: Callable[[Any], Any] = lambda eager: eager):
+        scope = _load(program.source())
+        torch.manual_seed(0)
+
+        def converted(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():  # through the program's own type, so that the float64 run has its numbers
+                tensor.data = _cast(_cast(tensor.data, getattr(torch, program.dtype)), dtype)
+            return tensor
+
+        self.model, self.step = scope["Model"](), scope["step"]
+        for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
+            converted(tensor)
+        self.calls = [[tuple(map(converted, scope["batch"](size))) for size in rows] for rows in program.rows]
+        self.compiles_model = program.compiles_model
+        if self.compiles_model:
+            self.model = prepare(self.model)
+        else:
+            self.step = prepare(self.step)
+
+    def results(self) -> dict[str, Any]:
+        """Gradients are left between calls, so that the second adds into the first's."""
+        torch.manual_seed(1)
+        results = {}
+        for index, batches in enumerate(self.calls):
+            returned = self.step(self.model, batches)
+            state = {**dict(self.model.named_parameters()), **training_state(self.model, batches)}
+            results |= snapshot({f"call{index}": {"returned": returned, "momenta": self.model.momenta, **state}})
+        return named_leaves(results) | {"next random number": torch.get_rng_state()}
+
+    def rules(self) -> frozenset[str]:
+        call = (self.model, self.calls[-1]) if self.compiles_model else (self.step, self.model, self.calls[-1])
+        return frozenset(rewrite.rule for rewrite in lowtide.explain(*call).rewrites)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unlike `to`, keeps gaps and zero strides."""
+    storage = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+    return storage.to(dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _load(source: str) -> dict[str, Any]:
+    file = "<fuzzed program>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    module = ModuleType(f"fuzzed_{next(_LOADS)}")
+    sys.modules[module.__name__] = module  # Dynamo imports a function's module by name, and remembers it
+    exec(compile(source, file, "exec"), vars(module))
+    return vars(module)
+
+
+def _difference(actual: Any, eager: Any, reference: Any) -> str | None:
+    if not isinstance(actual, Tensor) or not isinstance(eager, Tensor):
+        return None if actual is eager else f"a {type(actual).__name__} where eager has a {type(eager).__name__}"
+    if (actual.shape, actual.dtype) != (eager.shape, eager.dtype):
+        return f"{actual.dtype}{list(actual.shape)} where eager has {eager.dtype}{list(eager.shape)}"
+    if not eager.is_floating_point() or not eager.numel():
+        return None if torch.equal(actual, eager) else "not equal"
+    error, own = ((result.double() - reference).abs().max().item() for result in (actual, eager))
+    allowed = _TIMES_EAGERS_ERROR * own + _TOLERANCE[eager.dtype] * max(1, reference.abs().max().item())
+    return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"

@@ -1,0 +1,83 @@
+"""Making a failing program smaller, one step at a time, for as long as it fails in the same way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from tools.fuzz.check import InvalidProgramError, Outcome, check
+from tools.fuzz.program import Line, Program
+
+
+def shrink(program: Program, outcome: Outcome, *, attempts: int = 150) -> tuple[Program, Outcome]:
+    tried = {program.source()}
+    candidates = _simpler(program)
+    while attempts and (candidate := next(candidates, None)):
+        if candidate.source() in tried:
+            continue
+        tried.add(candidate.source())
+        with suppress(InvalidProgramError):
+            result = check(candidate)
+            attempts -= 1
+            if result.fault == outcome.fault:
+                program, outcome, candidates = candidate, result, _simpler(candidate)
+    return program, outcome
+
+
+def _simpler(program: Program) -> Iterator[Program]:
+    """The boldest steps first."""
+    yield _pruned(program)
+    yield replace(program, rows=program.rows[:1])
+    yield replace(program, rows=tuple(rows[:1] for rows in program.rows), total="first")
+    yield replace(program, step="outside", dtype="float64", options=program.options | {"executor": "aten"})
+    yield replace(program, step="outside" if program.compiles_model else "backward")
+    yield replace(program, dtype="float64")
+    yield replace(program, options=program.options | {"executor": "aten"})
+    yield _pruned(replace(program, outputs=()))
+    for term in program.terms:
+        yield _pruned(replace(program, terms=(term,)))
+    for line in program.body:
+        if line.name:
+            yield _pruned(replace(program, terms=(f"{line.name}.sin().sum()",)))
+    for line in reversed(program.body):
+        without = replace(program, body=tuple(other for other in program.body if other is not line))
+        if line.name is None:
+            yield _pruned(without)
+        else:
+            yield from (_pruned(_renamed(without, line.name, operand)) for operand in line.reads)
+    if len(program.rows[0]) > 1:
+        yield replace(program, total="sum")
+        yield replace(program, rows=tuple(rows[:-1] for rows in program.rows))
+    yield replace(program, rows=tuple(tuple(max(size // 2, 1) for size in rows) for rows in program.rows))
+    for name, size in program.sizes.items():
+        yield replace(program, sizes=program.sizes | {name: min(size, max(size // 2, 2))})
+
+
+def _renamed(program: Program, old: str, new: str) -> Program:
+    def rename(code: str) -> str:
+        return re.sub(rf"\b{old}\b", new, code)
+
+    return replace(
+        program,
+        body=tuple(Line(line.name, rename(line.code)) for line in program.body),
+        terms=tuple(map(rename, program.terms)),
+        outputs=tuple(map(rename, program.outputs)),
+    )
+
+
+def _pruned(program: Program) -> Program:
+    """Without the values, data and weights that nothing reads."""
+    needed = set(Line(None, " ".join((*program.terms, *program.outputs))).reads)
+    body = []
+    for line in reversed(program.body):
+        if line.name is None or line.name in needed:
+            body.append(line)
+            needed.update(line.reads)
+    return replace(
+        program,
+        weights=tuple(line for line in program.weights if line.name in needed),
+        data=tuple(line for line in program.data if line.name in needed),
+        body=tuple(reversed(body)),
+    )
