@@ -1,0 +1,27 @@
+"""lowtide lowers the peak memory of PyTorch training by rewriting its graph."""
+
+from lowtide.api import apply_passes
+from lowtide.errors import BudgetError, LowtideError, LowtideWarning
+from lowtide.passes.place import plan_offsets
+from lowtide.report.explain import explain
+from lowtide.report.report import Report
+from lowtide.sweep.accumulate import Accumulated, accumulate
+from lowtide.sweep.truncate import Truncated, truncated_backward
+from lowtide.verify import MismatchError, Verification, verify
+
+__all__ = [
+    "Accumulated",
+    "BudgetError",
+    "LowtideError",
+    "LowtideWarning",
+    "MismatchError",
+    "Report",
+    "Truncated",
+    "Verification",
+    "accumulate",
+    "apply_passes",
+    "explain",
+    "plan_offsets",
+    "truncated_backward",
+    "verify",
+]

@@ -1,0 +1,109 @@
+"""The Dynamo backend, which every front end goes through."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from lowtide.capture.autograd import Lowtide
+from lowtide.capture.joint import read_joint
+from lowtide.capture.labels import DECOMPOSITIONS
+from lowtide.capture.overrides import in_effect
+from lowtide.capture.program import Program
+from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
+from lowtide.compat.dynamo import graph_break_of
+from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
+from lowtide.errors import survive, warn_once
+from lowtide.graph.from_fx import UnsupportedGraphError
+from lowtide.graph.ir import Value
+from lowtide.options import Options
+from lowtide.progress import progress
+from lowtide.report.record import Refusal, note_refusal
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Callable[..., Any]:
+    """The entry point of `torch.compile(backend="lowtide")`."""
+    if mode not in (None, "default"):
+        raise ValueError(f"the lowtide backend has no mode {mode!r}; it takes options, such as {{'budget': 'min'}}")
+    return Backend(Options.parse(options))(module, inputs)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Equal options make equal backends, so that Dynamo reuses what it compiled for another."""
+
+    options: Options
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if any(isinstance(each, (list, tuple, dict)) for each in inputs):
+            return flatten_list_inputs(module, inputs, self)
+        options = _runnable_here(in_effect(self.options), inputs)
+        try:
+            with progress("lowtide: tracing"):
+                return _compile(module, inputs, options)
+        except DYNAMO_SIGNALS:
+            raise
+        except UnsupportedGraphError as obstacle:
+            run = stock_inductor(module, inputs) if options.executor == "inductor" else module.forward
+            return _refused(run, str(obstacle))
+        except Exception as error:
+            return _refused(module.forward, survive(error, "capture", "The graph runs eagerly", strict=options.strict))
+
+
+def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
+    devices = {each.device.type for each in inputs if isinstance(each, Tensor)}
+    if options.executor == "inductor" and devices <= {"cpu"} and not has_cpp_compiler():
+        warn_once("no compiler", 'no C++ compiler was found, so executor="aten" is used. It is slower, and as exact.')
+        return replace(options, executor="aten")
+    return options
+
+
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    generates = options.executor == "inductor"
+    with traced_jointly(module, inputs, (inductor_decompositions() if generates else {}) | DECOMPOSITIONS) as traced:
+        if traced.obstacle:
+            raise UnsupportedGraphError(traced.obstacle)
+        if generates:
+            traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
+        returns = traced.returns if traced.needs_autograd else None
+        program = Program(read_joint(traced.module, returns), returns, options, _graph_breaks(module))
+        return _callable(program, traced)
+
+
+def _callable(program: Program, traced: Traced) -> Callable[..., Any]:
+    def without_autograd(args: list[Any]) -> list[Any]:
+        runner, sizes = program.prepare(args)
+        return runner.forward(args, sizes)
+
+    if program.returns is None:
+        return traced.wrap(without_autograd, [])
+    # Or autograd would walk into the history of inputs that get no gradient.
+    pairs = enumerate(zip(program.joint.graph.inputs, program.joint.graph.outputs, strict=True))
+    detached = [index for index, (value, gradient) in pairs if value.is_floating and not isinstance(gradient, Value)]
+    return traced.wrap(lambda args: Lowtide.apply(program, *args), detached)
+
+
+def _draws(module: fx.GraphModule) -> bool:
+    """Fusing attention with its dropout would draw other numbers than eager's."""
+    calls = [node.target for node in module.graph.nodes if "attention" not in str(node.target)]
+    return any(torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) for target in calls)
+
+
+def _graph_breaks(module: fx.GraphModule) -> list[Refusal]:
+    found = graph_break_of(module)
+    hint = "no rewrite reaches across a graph break: keep the head and its loss between two breaks"
+    return [Refusal("capture", f"graph break: {found[0]}", found[1], hint)] if found else []
+
+
+def _refused(run: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    def refused(*args: Any) -> Any:
+        note_refusal(Refusal("capture", reason))
+        return run(*args)
+
+    return torch.compiler.disable(refused)

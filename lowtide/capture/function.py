@@ -1,0 +1,34 @@
+"""Compiling a function, which may be a whole training step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from types import FunctionType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from lowtide.capture.dynamo import compile_callable
+from lowtide.compat.steps import tracing_steps
+from lowtide.options import Options
+
+_compiled: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """A plain function, so that it binds as a method and keeps its name and signature."""
+    if isinstance(function, FunctionType) and function in _compiled:  # applying again replaces the options
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    compiled, offload = compile_callable(function, options), options.offload is not None
+
+    @wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # part of a larger graph
+            return function(*args, **kwargs)
+        with tracing_steps(offload=offload):
+            return compiled(*args, **kwargs)
+
+    _compiled.add(run)
+    return run

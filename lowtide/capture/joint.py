@@ -1,0 +1,122 @@
+"""AOTAutograd's joint graph as an IR graph, with a cut between forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
+
+from lowtide.capture.origins import origin_of
+from lowtide.compat.aot import Returns
+from lowtide.compat.symbolic import expression_of
+from lowtide.graph.from_fx import Reader, UnsupportedGraphError
+from lowtide.graph.intrinsics import CUT, Constant
+from lowtide.graph.ir import Graph, Op, Value, call, leaves
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import simplified
+from lowtide.graph.sizes import Sizes, dense_strides, symbols_in
+
+aten = torch.ops.aten
+
+_REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+@dataclass(frozen=True)
+class Joint:
+    """`symbols` says how to read each symbol from the arguments of a call."""
+
+    graph: Graph
+    symbols: dict[sympy.Symbol, Callable[[Sequence[Any]], int]]
+
+    def sizes(self, args: Sequence[Any]) -> Sizes:
+        return {symbol: read(args) for symbol, read in self.symbols.items()}
+
+
+def read_joint(module: fx.GraphModule, returns: Returns | None) -> Joint:
+    """`returns` is None for a graph that needs no backward."""
+    placeholders = list(module.graph.find_nodes(op="placeholder"))
+    examples = [node.meta.get("val") for node in placeholders]
+    primals = len(placeholders) - (len(returns.with_tangent) if returns else 0)
+    symbols = _symbols(examples[:primals])
+    reader = Reader(module, set(symbols), origin=origin_of)
+    values = [reader.value(node.name, example) for node, example in zip(placeholders, examples, strict=True)]
+    meanings = [_meaning(value, example, set(symbols)) for value, example in zip(values, examples, strict=True)]
+    ops, outputs = reader.read(meanings)
+    for op in ops:
+        op.checkpointed = reader.nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward
+    graph = Graph(tuple(values[:primals]), tuple(ops), tuple(outputs))
+    if returns:
+        graph = _with_cut(graph, returns.count, values[primals:], reader.nodes)
+    return Joint(simplified(_with_snapshots(graph)), symbols)
+
+
+def _meaning(value: Value, example: Any, known: set[sympy.Symbol]) -> Any:
+    if isinstance(example, torch.SymInt) and symbols_in([expression_of(example)]) <= known:
+        return expression_of(example)
+    return value
+
+
+def _symbols(examples: Sequence[Any]) -> dict[sympy.Symbol, Callable[[Sequence[Any]], int]]:
+    readers: dict[Any, Callable[..., int]] = {}
+    for index, example in enumerate(examples):
+        if isinstance(example, torch.SymInt) and example.node.has_hint():
+            readers[expression_of(example)] = lambda args, index=index: args[index]
+        elif isinstance(example, Tensor) and example.layout is torch.strided:
+            for dim, (size, stride) in enumerate(zip(example.shape, example.stride(), strict=True)):
+                readers.setdefault(expression_of(size), lambda args, index=index, dim=dim: args[index].size(dim))
+                readers.setdefault(expression_of(stride), lambda args, index=index, dim=dim: args[index].stride(dim))
+    return {symbol: read for symbol, read in readers.items() if isinstance(symbol, sympy.Symbol)}
+
+
+def _with_cut(graph: Graph, count: int, tangents: list[Value], nodes: dict[Op, fx.Node]) -> Graph:
+    returned, gradients = graph.outputs[:count], graph.outputs[count:]
+    late, backward_began, early_effects = set(tangents), False, []
+    for op in graph.ops:
+        tag = nodes[op].meta.get("partitioner_tag", "")
+        if any(operand in late for operand in op.operands):
+            late.update(op.values)
+            backward_began = True
+        elif op.writes or op.is_ordered:
+            if tag.endswith("backward") or (backward_began and not tag and not op.writes):
+                late.update(op.values)
+            else:
+                early_effects.append(op)
+    wanted = [*leaves(returned), *(value for op in early_effects for value in op.operands)]
+    forward = graph.ancestors(value for value in wanted if isinstance(value, Value)) | set(early_effects)
+    forward |= {op for op in graph.ops if isinstance(op.target, Constant)}
+    if any(operand in tangents for op in forward for operand in op.operands):
+        raise UnsupportedGraphError("a forward result depends on a gradient")
+    cut = Op(CUT, tuple(returned), {}, tuple(tangents), unpacks=True)
+    ops = [*(op for op in graph.ops if op in forward), cut, *(op for op in graph.ops if op not in forward)]
+    return graph.but(ops=ops, outputs=gradients)
+
+
+def _with_snapshots(graph: Graph) -> Graph:
+    """In a functional graph an input means its old contents, even after the `copy_` that updates it."""
+    overwritten: dict[Value, Op] = {}
+    snapshots: dict[Value, Value] = {}
+    replacements: dict[Op, list[Op]] = {}
+    inputs = set(graph.inputs)
+    for op in graph.ops if graph.written & inputs else ():
+        if op.is_view or op.target is CUT:
+            continue
+        renamed = {}
+        for value in op.operands:
+            if value not in op.writes and (write := overwritten.get(graph.base(value))):
+                if value not in snapshots:
+                    stride = value.stride if 0 not in value.stride else dense_strides(value.shape)
+                    snapshots[value] = value.like(name=f"old_{value}", stride=stride)
+                    replacements.setdefault(write, [write]).insert(
+                        0, call(aten.clone.default, value, result=snapshots[value])
+                    )
+                renamed[value] = snapshots[value]
+        if renamed:
+            replacements.setdefault(op, [op])[-1] = op.reading(renamed)
+        for root in map(graph.root, op.writes):
+            overwritten.setdefault(root, op)
+    return ordered(graph.replacing(replacements)) if replacements else graph

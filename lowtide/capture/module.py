@@ -1,0 +1,61 @@
+"""Compiling a module in place: it gets a `forward` of its own, and nothing else about it changes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowtide.capture.dynamo import compile_callable
+from lowtide.options import Options
+
+
+def compile_module(module: nn.Module, options: Options) -> nn.Module:
+    present = vars(module).get("forward")
+    replaced = present.replaced if isinstance(present, CompiledForward) else present
+    module.forward = CompiledForward(module, options, replaced)
+    return module
+
+
+class CompiledForward:
+    """Pickled models name this class and the keys of its state, so both must stay.
+
+    `replaced` is the `forward` that the instance had of its own, if any.
+    """
+
+    def __init__(self, module: nn.Module, options: Options, replaced: Callable[..., Any] | None) -> None:
+        self.module, self.options, self.replaced = module, options, replaced
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # part of a larger graph
+            return self._original()(*args, **kwargs)
+        if self._compiled is None:
+            self._compiled = compile_callable(self._original(), self.options)
+        return self._compiled(*args, **kwargs)
+
+    def _original(self) -> Callable[..., Any]:
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._original()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._original())
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+            return getattr(self._original(), name)
+        raise AttributeError(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "options": asdict(self.options), "replaced": self.replaced}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"])

@@ -1,0 +1,87 @@
+"""Compiling an optimizer in place: it gets a `step` of its own, and keeps its class."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lowtide.capture.function import compile_function
+from lowtide.capture.offload import offload_state
+from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
+from lowtide.compat.steps import UntraceableError, as_one_graph
+from lowtide.options import Options
+from lowtide.report.record import Refusal, note_refusal
+
+
+def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
+    step = CompiledStep(optimizer, options)
+    vars(optimizer).update(step=step, __getstate__=step.state_of_optimizer)
+    if options.offload:
+        offload_state(optimizer)
+    return optimizer
+
+
+class CompiledStep(SchedulerAware):
+    """Runs the step as one graph, or as written if it cannot be one.
+
+    Pickled optimizers name this class and the keys of its state, so both must stay. `replaced` is the `step` that the
+    instance had of its own, if any.
+    """
+
+    def __init__(self, optimizer: Optimizer, options: Options) -> None:
+        present = vars(optimizer).get("step")
+        replaced = present.replaced if isinstance(present, CompiledStep) else without_schedulers_wrapper(optimizer)
+        self.__setstate__({"optimizer": optimizer, "options": asdict(options), "replaced": replaced})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        note_step(self.optimizer)
+        call = self.optimizer, self.replaced, args, kwargs
+        # GradScaler leaves its verdict on a fused optimizer, whose kernel acts on it and makes no temporary.
+        if torch.compiler.is_dynamo_compiling() or hasattr(self.optimizer, "found_inf"):
+            return _step(*call)
+        if (refusal := self._refusal) is None:
+            try:
+                with as_one_graph():
+                    return self._compiled(*call)
+            except UntraceableError as error:
+                hint = "an update is traced unless it branches on a tensor; torch.where selects without a branch"
+                refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
+        result = _step(*call)
+        self._refusal: Refusal | None = refusal  # only now, since an error in the user's code also stops a trace
+        note_refusal(refusal)
+        return result
+
+    def state_of_optimizer(self) -> dict[str, Any]:
+        """Stands in for `Optimizer.__getstate__`, which leaves the instance's attributes out of every copy."""
+        state = type(self.optimizer).__getstate__(self.optimizer)
+        return {**state, "step": self, "__getstate__": self.state_of_optimizer}
+
+    @property
+    def __self__(self) -> Optimizer:
+        return self.optimizer
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return type(self.optimizer).step
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.replaced or self.__func__.__get__(self.optimizer))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer, "options": asdict(self.options), "replaced": self.replaced}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer: Optimizer = state["optimizer"]
+        self.replaced: Callable[..., Any] | None = state["replaced"]
+        self.options = Options(**state["options"])
+        self._compiled, self._refusal = compile_function(_step, self.options), None
+
+
+def _step(optimizer: Optimizer, replaced: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    return type(optimizer).step(optimizer, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)

@@ -1,0 +1,39 @@
+"""The user's line and module for each traced node."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+
+import torch
+from torch import fx
+
+from lowtide.graph.ir import Origin
+
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?!File ")(?P<code>[^\n]*))?')
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|_modules\['|'\]")
+
+
+def origin_of(node: fx.Node) -> Origin:
+    """A backward node has the origin of the forward call that it differentiates."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next(reversed(stack.values()))[0] if stack else ""
+    backward = node.meta.get("partitioner_tag") == "is_backward" or bool(node.meta.get("autograd_backward"))
+    return _origin(node.meta.get("stack_trace") or "", path, backward)
+
+
+@lru_cache(maxsize=4096)
+def _origin(stack_trace: str, module_path: str, backward: bool) -> Origin:
+    module = _PATH_NOISE.sub("", module_path)
+    frames = list(_FRAME.finditer(stack_trace))
+    frames = [frame for frame in frames if not frame["file"].startswith(_NOT_THE_USERS)] or frames
+    if not frames:
+        return Origin(module=module, backward=backward)
+    frame = frames[-1]
+    return Origin(f"{_short(frame['file'])}:{frame['line']}", (frame["code"] or "").strip(), module, backward)
+
+
+def _short(file: str) -> str:
+    return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,109 @@
+"""One captured graph at run time: it is planned when it first runs, and again when the plan no longer suits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowtide.capture.joint import Joint
+from lowtide.capture.runner import Runner
+from lowtide.capture.tangents import likely_tangents, specialised
+from lowtide.compat.aot import Returns
+from lowtide.compat.symbolic import is_fake, undisturbed
+from lowtide.errors import BudgetError
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.model.estimate import Model
+from lowtide.options import Options
+from lowtide.passes.search import Plan, plan
+from lowtide.report.record import Input, Recording, Refusal, current_recording
+from lowtide.report.tensors import tensors_at_peak
+from lowtide.report.units import size_text
+
+# A plan serves all smaller shapes, and larger ones until the peak that it predicts has grown by this much.
+_OUTGROWN = 1.5
+_REMEMBERED_SHAPES = 1024
+
+
+class Program:
+    def __init__(self, joint: Joint, returns: Returns | None, options: Options, refusals: Sequence[Refusal]) -> None:
+        self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
+        self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
+        self._seen: frozenset[int] = frozenset()
+        self._runners: list[Runner] = []
+        self._chosen: dict[tuple[int, ...], Runner] = {}
+
+    def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
+        sizes = self.joint.sizes(args)
+        runner = self._chosen.get(key := tuple(sizes.values()))
+        if runner is None:
+            if len(self._chosen) >= _REMEMBERED_SHAPES:
+                self._chosen.clear()
+            with undisturbed():
+                runner = self._chosen[key] = self._choose(sizes, args)
+        if recording := current_recording():
+            self._record(recording, self._resized(runner.plan, sizes), args)
+        return runner, sizes
+
+    def saw_tangents(self, present: frozenset[int]) -> None:
+        """Later forwards are planned for every tangent that any backward has had."""
+        if not present <= self._seen:
+            self._seen |= present
+            if self._seen != self._expected:
+                self._expected, self._runners, self._chosen = self._seen, [], {}
+
+    def _choose(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
+        for runner in reversed(self._runners):
+            if all(evaluate(condition, sizes) for condition in runner.plan.conditions) and self._suits(
+                runner.plan, sizes
+            ):
+                return runner
+        graph = self.joint.graph.but(sizes=sizes)
+        spare = frozenset(graph.returned)
+        if self.returns and (cut := cut_of(graph)):
+            expected = {self.returns.with_tangent[position] for position in self._expected}
+            spare = frozenset(cut.args[index] for index in self.returns.users if index not in expected)
+            graph = specialised(graph, self._expected)
+        planned = plan(graph, self.options, spare)
+        has_data = not any(isinstance(arg, Tensor) and (arg.is_meta or is_fake(arg)) for arg in args)
+        if has_data:
+            self._check_budget(planned)
+        options = self.options if has_data else replace(self.options, executor="aten")
+        self._runners.append(Runner(planned, self.joint.graph, self._expected, options))
+        return self._runners[-1]
+
+    def _suits(self, planned: Plan, sizes: Sizes) -> bool:
+        budget = self.options.budget
+        limit = budget if isinstance(budget, int) else _OUTGROWN * planned.estimate.peak
+        return Model(planned.executor, sizes).estimate(planned.graph).peak <= limit
+
+    def _check_budget(self, planned: Plan) -> None:
+        budget, estimate = self.options.budget, planned.estimate
+        if isinstance(budget, int) and estimate.peak > budget:
+            lines = [
+                f"the budget of {size_text(budget)} cannot be met: the lowest peak that lowtide can reach is "
+                f"{size_text(estimate.peak)} ({estimate.peak} bytes). It holds",
+                f"{size_text(estimate.held)} of weights, state and inputs",
+                *(f"{size_text(x.nbytes)} {x.type} from {x.op} at {x.source}" for x in tensors_at_peak(planned)[:5]),
+            ]
+            raise BudgetError("\n  ".join(lines), estimate.peak)
+
+    def _resized(self, planned: Plan, sizes: Sizes) -> Plan:
+        if sizes == planned.sizes:
+            return planned
+        model = Model(planned.executor, sizes)
+        return replace(
+            planned, estimate=model.estimate(planned.graph), before=model.estimate(planned.unrewritten), sizes=sizes
+        )
+
+    def _record(self, recording: Recording, planned: Plan, args: Sequence[Any]) -> None:
+        inputs = []
+        for tensor in (arg for arg in args if isinstance(arg, Tensor)):
+            recording.storages.append(storage := tensor.untyped_storage())
+            is_computed = tensor.grad_fn is not None and bool(recording.runs)
+            inputs.append(Input(id(storage), storage.nbytes(), isinstance(tensor, nn.Parameter), is_computed))
+        recording.runs.append((planned, inputs))
+        recording.refusals += self.refusals

@@ -1,0 +1,93 @@
+"""A plan, ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.capture.existing_gradients import adding_into
+from lowtide.capture.halves import backward_for, halves_of
+from lowtide.capture.tangents import specialised
+from lowtide.compat.symbolic import undisturbed
+from lowtide.execute.codegen import Runnable
+from lowtide.execute.driver import runnable
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph, Value
+from lowtide.graph.sizes import Sizes, concrete
+from lowtide.options import Options
+from lowtide.passes.search import Plan
+
+# A smaller gradient is not worth another backward to compile.
+_WORTH_ADDING_BYTES = 64 << 10
+
+
+class Runner:
+    """`expected` are the positions of the tangents that the plan is for."""
+
+    def __init__(self, plan: Plan, original: Graph, expected: frozenset[int], options: Options) -> None:
+        self.plan, self.expected, self._original, self._options = plan, expected, original, options
+        self._backwards: dict[Any, Runnable] = {}
+        cut = cut_of(original)
+        if cut is None:
+            self._forward, self._promised = runnable(plan.graph, options), original.outputs
+            return
+        self.halves = halves_of(plan.graph, original)
+        self._forward, self._promised, self._tangents = runnable(self.halves.forward, options), cut.args, cut.values
+        backward = self.halves.backward
+        self._overwritten = [index for index, value in enumerate(self.halves.saved) if value in backward.written]
+        self._overwritten = [index for index in self._overwritten if self.halves.saved[index] in self.halves.owned]
+        self.addable = [
+            position
+            for position, gradient in enumerate(backward.outputs)
+            if isinstance(gradient, Value) and backward.nbytes(gradient) >= _WORTH_ADDING_BYTES
+        ]
+
+    def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
+        """The graph's outputs, and after them what is saved for backward."""
+        results = list(self._forward(args, sizes))
+        if self.plan.rewrites:
+            for index, value in enumerate(self._promised):
+                if isinstance(value, Value) and value.rank > 1:  # the code after this graph was traced for its strides
+                    results[index] = _with_strides_of(value, results[index], sizes)
+        return results
+
+    def backward(
+        self, saved: list[Any], tangents: Sequence[Any], totals: dict[int, Tensor], sizes: Sizes, *, kept: bool
+    ) -> Sequence[Any]:
+        """Takes the saved values out of `saved`. Gradients at the positions of `totals` are added into those."""
+        present = frozenset(position for position, tangent in enumerate(tangents) if tangent is not None)
+        if present != self.expected:
+            totals = {}
+        elif kept:
+            for index in self._overwritten:
+                saved[index] = saved[index].clone()
+        saved += [_with_strides_of(self._tangents[index], tangents[index], sizes) for index in sorted(present)]
+        saved += totals.values()
+        key = present, tuple(totals), kept
+        if key not in self._backwards:
+            with undisturbed():
+                self._backwards[key] = self._build_backward(*key)
+        return self._backwards[key](saved, sizes)
+
+    def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool) -> Runnable:
+        graph = self.halves.backward
+        if present != self.expected:
+            graph = backward_for(self.halves, specialised(self._original.but(sizes=graph.sizes), present))
+        elif added:
+            graph = adding_into(graph, added)
+        return runnable(graph, self._options, () if kept else self.halves.owned)
+
+
+def _with_strides_of(value: Value, tensor: Tensor, sizes: Sizes) -> Tensor:
+    stride = concrete(value.stride, sizes)
+    if tensor.stride() == stride or not value.is_dense(sizes) or 0 in tensor.shape:
+        return tensor
+    if all(
+        size == 1 or actual == wanted
+        for size, actual, wanted in zip(tensor.shape, tensor.stride(), stride, strict=True)
+    ):
+        return tensor
+    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

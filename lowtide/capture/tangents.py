@@ -1,0 +1,55 @@
+"""Which outputs get a gradient. Backward is specialised on that, so an unused output costs nothing and gives no NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph, Op, Value, call, map_leaves
+from lowtide.graph.kinds import is_plain_add
+from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.sizes import dense_strides
+
+aten = torch.ops.aten
+
+
+def likely_tangents(graph: Graph, with_tangent: tuple[int, ...]) -> frozenset[int]:
+    """Positions in `with_tangent`. Beside a scalar, which is taken for the loss, the rest is taken for a by-product."""
+    cut = cut_of(graph)
+    assert cut
+    scalars = [position for position, index in enumerate(with_tangent) if cut.args[index].numel == 1]
+    return frozenset(scalars or range(len(with_tangent)))
+
+
+def specialised(graph: Graph, present: Collection[int]) -> Graph:
+    """The graph for a backward that gets only the tangents at `present`. What no tangent reaches is None."""
+    cut = cut_of(graph)
+    assert cut
+    if len(present) == len(cut.results):
+        return graph
+    reached = {tangent for position, tangent in enumerate(cut.values) if position in present}
+    absent = set(cut.values) - reached
+    ops = [*graph.ops[: graph.position[cut]], cut.but(results=tuple(x for x in cut.values if x in reached))]
+    for op in graph.ops[graph.position[cut] + 1 :]:
+        missing = [value for value in op.operands if value in absent]
+        if any(value in reached for value in op.operands):
+            reached.update(op.values)
+            ops += _without(op, missing) if missing else [op]
+        elif missing:
+            absent.update(op.values)
+        else:
+            ops.append(op)
+    outputs = map_leaves(graph.outputs, lambda leaf: None if isinstance(leaf, Value) and leaf in absent else leaf)
+    return without_dead_code(graph.but(ops=ops, outputs=outputs))
+
+
+def _without(op: Op, missing: list[Value]) -> list[Op]:
+    if is_plain_add(op):
+        (present,) = (value for value in op.operands if value not in missing)
+        if present.has_strides(op.result.stride):
+            return [call(aten.alias.default, present, result=op.result)]
+    zeros = {value: value.like(stride=dense_strides(value.shape)) for value in missing}
+    made = [call(aten.full.default, list(x.shape), 0, dtype=x.dtype, device=x.device, result=x) for x in zeros.values()]
+    return [*made, op.reading(zeros)]

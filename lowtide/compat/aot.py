@@ -1,0 +1,135 @@
+"""AOTAutograd's first half: the functional joint graph, and the wrappers that restore mutations and aliasing.
+
+Its second half, which partitions the graph and builds the autograd function, is what lowtide replaces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo import compiled_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
+from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
+from torch._functorch._aot_autograd.schemas import OutputType, TensorAlias
+from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_simplified
+from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
+
+from lowtide.compat.inductor import inductor_settings
+
+# Dynamo steers itself with these, so they must reach it.
+DYNAMO_SIGNALS = (RestartAnalysis,)
+
+_OWN_TENSOR = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
+
+
+@dataclass(frozen=True)
+class Returns:
+    """What the forward returns: mutated inputs, then the user's outputs, then bases that outputs are views of."""
+
+    count: int
+    with_tangent: tuple[int, ...]  # in the order of the joint graph's tangent inputs
+    aliases: frozenset[int]  # rebuilt outside the autograd function, from what they are views of
+    non_differentiable: frozenset[int]
+    users: range
+
+    def wrap(self, index: int, value: Any) -> Any:
+        return TensorAlias(value) if index in self.aliases else value
+
+
+@dataclass
+class Traced:
+    module: fx.GraphModule
+    needs_autograd: bool
+    returns: Returns
+    fake_mode: Any
+    obstacle: str | None
+    _state: Any
+    _wrappers: list[Any]
+    _lifted: Sequence[Tensor]
+
+    def wrap(self, run: Callable[[list[Any]], Sequence[Any]], detached: list[int]) -> Callable[..., Any]:
+        """A callable for Dynamo, from `run`, which takes the graph's inputs in a list and gives the returns."""
+
+        def boxed(args: list[Any]) -> list[Any]:
+            return list(run(args))
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        config, metadata, lifted = self._state.aot_config, self._state.fw_metadata, self._lifted
+        wrapper = RuntimeWrapper(
+            indices_of_inps_to_detach=detached,
+            trace_joint=self.needs_autograd,
+            disable_amp=torch._C._is_any_autocast_enabled(),
+        )
+        inner = wrapper.post_compile(boxed, config, runtime_metadata=metadata)
+        outer, _ = post_compile(self._wrappers, inner, config, runtime_metadata=metadata)
+        return torch.compiler.disable(lambda *args: outer([*lifted, *args]))
+
+
+@contextmanager
+def traced_jointly(
+    module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Any]
+) -> Iterator[Traced]:
+    with ExitStack() as stack:
+        stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
+        prepared = prepare_aot_module_simplified(module, inputs, None, dict(decompositions), True, False, flatten=False)
+        function, lifted, _, _, fakes, descriptions, config, fake_mode, shape_env = prepared[:9]
+        stack.enter_context(compiled_autograd._disable())
+        state = create_aot_state(stack, function, fakes, descriptions, config, fake_mode, shape_env)
+        captured = aot_stage1_graph_capture(state, function)
+        if shape_env is not None:
+            tensorify_python_scalars(captured.graph_module, shape_env, fake_mode)
+        metadata = state.fw_metadata
+        obstacle = None
+        if captured.maybe_subclass_meta is not None:
+            obstacle = "the graph takes or returns tensor subclasses"
+        elif metadata.tokens or getattr(metadata, "num_backward_tokens", 0):
+            obstacle = "the graph has ops with ordered side effects"
+        elif any(isinstance(fake, torch.fx.experimental._backward_state.BackwardState) for fake in fakes):
+            obstacle = "the graph has hooks for compiled autograd"
+        elif metadata.is_rng_op_functionalized:
+            obstacle = "random ops are functionalized"
+        yield Traced(
+            captured.graph_module, state.needs_autograd, _returns(metadata), fake_mode, obstacle,
+            state, captured.wrappers, lifted,
+        )  # fmt: skip
+
+
+def _returns(metadata: Any) -> Returns:
+    mutated = [metadata.input_info[index] for index in metadata.mutated_inp_runtime_indices]
+    users = range(len(mutated), len(mutated) + len(metadata.output_info))
+    outputs = dict(zip(users, metadata.output_info, strict=True))
+    count = users.stop + metadata.num_intermediate_bases
+    with_tangent = [
+        *(index for index, info in enumerate(mutated) if info.mutates_data and info.requires_grad),
+        *(index for index, info in outputs.items() if _has_tangent(info)),
+        *range(users.stop, count),
+    ]
+    aliases = [
+        *(index for index, info in enumerate(mutated) if info.mutates_metadata and not info.mutates_data),
+        *(users.start + index for index in metadata.aliased_out_indices),
+    ]
+    constant = [index for index, info in enumerate([*mutated, *metadata.output_info]) if not info.requires_grad]
+    return Returns(count, tuple(with_tangent), frozenset(aliases), frozenset(constant), users)
+
+
+def _has_tangent(info: Any) -> bool:
+    differentiable = getattr(info, "requires_grad_for_backward", info.requires_grad)
+    return info.output_type in _OWN_TENSOR and issubclass(info.raw_type, Tensor) and differentiable
+
+
+def flatten_list_inputs(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Any:
+    from torch._dynamo.utils import flatten_graph_inputs
+
+    return flatten_graph_inputs(module, inputs, compiler)
+
+
+def stock_inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches={"fallback_random": True})

@@ -1,0 +1,22 @@
+"""torch's own definitions of composite ops in terms of simpler ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+aten = torch.ops.aten
+
+_BEYOND_CORE = [
+    aten._log_softmax, aten._softmax, aten.logsumexp, aten.linalg_vector_norm, aten.native_layer_norm,
+    aten.native_layer_norm_backward, aten.var_mean, aten.var, aten.std, aten.addmv, aten.xlogy,
+]  # fmt: skip
+
+
+@cache
+def composite_definitions() -> dict[Any, Callable[..., Any]]:
+    return {**dict(core_aten_decompositions().items()), **get_decompositions(_BEYOND_CORE)}

@@ -1,0 +1,85 @@
+"""Inductor's decompositions, its passes on a joint graph, and its compiler for one straight graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import get_metrics_context
+from torch._guards import CompileContext, compile_context
+
+from lowtide.compat.symbolic import Scope
+
+_SETTINGS = {
+    "fallback_random": True,  # eager's random numbers
+    "triton.cudagraphs": False,  # a CUDA graph holds its memory for good
+    "layout_optimization": False,  # tensors that cross segments keep their strides
+}
+
+
+@contextmanager
+def inductor_settings(**more: Any) -> Iterator[None]:
+    from torch._inductor import config
+
+    with config.patch(_SETTINGS | more):
+        yield
+
+
+def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    with inductor_settings():
+        return dict(select_decomp_table())
+
+
+def run_joint_passes(module: fx.GraphModule, mode: Any, *, patterns: bool) -> fx.GraphModule:
+    """Constant folding, and with `patterns` such fusions as hand-written attention into one kernel."""
+    from torch._inductor import config
+    from torch._inductor.compile_fx import _recursive_joint_graph_passes
+    from torch._inductor.virtualized import V
+
+    chunker = {"auto_chunker.enable": False} if hasattr(config, "auto_chunker") else {}
+    with inductor_settings(pattern_matcher=patterns, shape_padding=False, **chunker), V.set_fake_mode(mode):
+        return _recursive_joint_graph_passes(module)
+
+
+@cache
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def compile_kernels(
+    module: fx.GraphModule, inputs: Sequence[Any], scope: Scope, donated: Sequence[int]
+) -> Callable[[list[Any]], Sequence[Any]]:
+    """The result empties the list that it is given, and may overwrite the `donated` inputs."""
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.virtualized import V
+
+    for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        # Inductor's cache is keyed on the graph, which would not otherwise tell what is donated.
+        node.target = node.name = f"{'donated' if index in donated else 'input'}_{index}"
+    module.graph.set_codegen(fx.graph.CodeGen())
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # they keep their traced strides
+    module.recompile()
+    with (
+        inductor_settings(),
+        scope.as_tracing_context() as context,
+        compile_context(CompileContext(None)),
+        get_metrics_context(),
+        V.set_fake_mode(scope.mode),
+        enable_python_dispatcher(),
+    ):
+        context.fw_metadata = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
+        return compile_fx_inner(module, inputs, is_backward=bool(donated))

@@ -1,0 +1,84 @@
+"""What an operator's schema and tags say about it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+
+__all__ = ["HigherOrderOperator", "OpOverload", "Traits", "argument_names", "bind_arguments", "traits_of"]
+
+aten = torch.ops.aten
+
+# Views whose schemas do not say so.
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """`aliases_first`: its results share memory with what it writes, or else with its first argument."""
+
+    aliases_first: bool = False
+    written: tuple[tuple[int, str], ...] = ()  # position and name
+    random: bool = False
+    ordered: bool = False
+    pointwise: bool = False
+
+
+@cache
+def traits_of(target: Any) -> Traits:
+    if isinstance(target, HigherOrderOperator):
+        return Traits(ordered=True)  # its body may draw random numbers
+    if not isinstance(target, OpOverload):
+        return Traits()
+    schema = target._schema
+    arguments = enumerate(schema.arguments)
+    written = tuple((index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write)
+    returns_alias = any(each.alias_info for each in schema.returns)
+    return Traits(
+        aliases_first=returns_alias or target.overloadpacket in _UNDECLARED_VIEWS,
+        written=written,
+        random=torch.Tag.nondeterministic_seeded in target.tags,
+        # A user's operator may draw or count without saying so, and one that returns nothing runs for its effect.
+        ordered=(not schema.returns and not written)
+        or target.namespace not in ("aten", "prims", "lowtide", "inductor"),
+        pointwise=torch.Tag.pointwise in target.tags,
+    )
+
+
+def argument_names(target: OpOverload) -> list[str]:
+    return [argument.name for argument in target._schema.arguments]
+
+
+def bind_arguments(target: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+@cache
+def in_place_variant(target: OpOverload) -> OpOverload | None:
+    """`add_.Tensor` for `add.Tensor`: the overload with the same arguments that writes to the first."""
+    packet = getattr(aten, f"{target.overloadpacket.__name__}_", None) if target.namespace == "aten" else None
+    wanted = [(each.name, str(each.type)) for each in target._schema.arguments]
+    for name in packet.overloads() if packet else ():
+        variant = getattr(packet, name)
+        if [(each.name, str(each.type)) for each in variant._schema.arguments] == wanted:
+            return variant
+    return None
+
+
+@cache
+def out_variant(target: OpOverload) -> tuple[OpOverload, str] | None:
+    """`add.out` and "out" for `add.Tensor`. Generated ones are left out: they compute elsewhere and copy."""
+    wanted = [(each.name, str(each.type)) for each in target._schema.arguments]
+    for name in target.overloadpacket.overloads() if target.namespace == "aten" else ():
+        variant = getattr(target.overloadpacket, name)
+        *arguments, last = variant._schema.arguments or [None]
+        matches = last is not None and last.is_out and [(each.name, str(each.type)) for each in arguments] == wanted
+        if matches and torch.Tag.generated not in variant.tags:
+            return variant, last.name
+    return None

@@ -1,0 +1,40 @@
+"""The errors and warnings that lowtide raises on its own account."""
+
+from __future__ import annotations
+
+import warnings
+
+
+class LowtideError(RuntimeError):
+    """Something inside lowtide failed. Without `strict=True` this is a warning, and the code runs unrewritten."""
+
+
+class BudgetError(LowtideError):
+    """No plan fits the byte budget. `lowest` is the lowest peak that can be reached."""
+
+    def __init__(self, message: str, lowest: int = 0) -> None:
+        super().__init__(message)
+        self.lowest = lowest
+
+
+class LowtideWarning(UserWarning):
+    """lowtide runs the code correctly, but not in the way that was asked for."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=2)
+
+
+def survive(error: Exception, what: str, instead: str, *, strict: bool) -> str:
+    """Raise for a failure of our own if `strict`, or else warn once. Returns the reason for the report."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    reason = f"{what} failed with {type(error).__name__}: {first_line}"
+    if strict:
+        raise LowtideError(reason) from error
+    warn_once(what, f"{reason}. {instead}; pass strict=True to raise.")
+    return reason

@@ -1,0 +1,66 @@
+"""What lowtide's own ops do when they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.execute.codegen import Runnable
+from lowtide.graph.intrinsics import ROWS, Loop, LoopResult, Replay
+from lowtide.graph.ir import Value
+from lowtide.graph.sizes import Sizes, concrete, evaluate
+
+
+def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnable:
+    dims = (*loop.dims, *(result.dim for result in loop.results))
+
+    def run(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+        outputs = [_allocate(value, kind, sizes) for value, kind in zip(results, loop.results, strict=True)]
+        tensors = list(zip((*operands, *outputs), dims, strict=True))
+        operands.clear()
+        extent = evaluate(loop.extent, sizes)
+        for start in range(0, extent, loop.rows):
+            rows = min(loop.rows, extent - start)
+            body([x if dim is None else x.narrow(dim, start, rows) for x, dim in tensors], {**sizes, ROWS: rows})
+        return outputs
+
+    return run
+
+
+def _allocate(value: Value, kind: LoopResult, sizes: Sizes) -> Tensor:
+    shape, stride = concrete(value.shape, sizes), concrete(value.stride, sizes)
+    tensor = torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+    return tensor if kind.dim is not None else tensor.fill_(kind.start)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if total.is_cuda:  # cuBLAS multiplies in 16 bits and adds in 32
+        add: Any = torch.addmm if total.dim() == 2 else torch.baddbmm
+        return add(total, left, right, out_dtype=total.dtype, out=total)
+    return (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left.to(total.dtype), right.to(total.dtype))
+
+
+def random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def replayer(replay: Replay) -> Callable[..., Any]:
+    def run(state: Tensor, *args: Any, **kwargs: Any) -> Any:
+        present = random_state(replay.device)
+        _set_random_state(state, replay.device)
+        try:
+            return replay.draw(*args, **kwargs)
+        finally:
+            _set_random_state(present, replay.device)
+
+    return run
+
+
+def _set_random_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)

@@ -1,0 +1,129 @@
+"""A segment as generated kernels, compiled when it first runs and shared by all segments of equal content."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from lowtide.compat.inductor import compile_kernels, inductor_decompositions
+from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
+from lowtide.errors import survive
+from lowtide.execute.codegen import Code
+from lowtide.graph.ir import Value, leaves
+from lowtide.graph.segments import Segment
+from lowtide.graph.sizes import Shape, Sizes, concrete, dense_strides, evaluate, symbols_in
+from lowtide.progress import progress
+
+counts: Counter[str] = Counter()
+
+_shared: weakref.WeakValueDictionary[Any, Kernels] = weakref.WeakValueDictionary()
+_REMEMBERED_SHAPES = 1024
+
+
+def kernels_for(segment: Segment, donated: tuple[int, ...], strict: bool) -> Kernels:
+    code = Code(segment.inputs, segment.ops, segment.outputs)
+    types = tuple((value.shape, value.dtype, value.device) for value in segment.inputs)
+    key = code.key, types, donated, strict, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    try:
+        return _shared.get(key) or _shared.setdefault(key, Kernels(segment, code, donated, strict))
+    except TypeError:  # a constant without a hash
+        return Kernels(segment, code, donated, strict)
+
+
+@dataclass
+class _Variant:
+    """Code for the inputs whose strides follow `strides`. `free` says where to read each stride that follows nothing."""
+
+    strides: list[Shape]
+    free: dict[sympy.Symbol, tuple[int, int]]
+    conditions: list[Any]
+    run: Callable[[list[Any], Sizes], Sequence[Any]]
+
+    def bind(self, strides: Sequence[Shape], sizes: Sizes) -> Sizes | None:
+        sizes = {**sizes, **{symbol: strides[index][dim] for symbol, (index, dim) in self.free.items()}}
+        fits = all(evaluate(condition, sizes) for condition in self.conditions)
+        return (
+            sizes if fits and all(concrete(a, sizes) == b for a, b in zip(self.strides, strides, strict=True)) else None
+        )
+
+
+class Kernels:
+    def __init__(self, segment: Segment, code: Code, donated: tuple[int, ...], strict: bool) -> None:
+        self._inputs, self._code, self._donated, self._strict = segment.inputs, code, donated, strict
+        shapes = [value.shape for value in segment.inputs]
+        self._symbols = sorted(symbols_in(leaves([shapes, [(op.args, op.kwargs) for op in segment.ops]])), key=str)
+        self._variants: list[_Variant] = []
+        self._chosen: dict[Any, tuple[_Variant, Sizes]] = {}
+
+    def __call__(self, inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
+        key = tuple([sizes[symbol] for symbol in self._symbols]), tuple(map(Tensor.stride, inputs))
+        variant, bound = self._chosen.get(key) or self._choose(key)
+        return variant.run(inputs, bound)
+
+    def _choose(self, key: tuple[tuple[int, ...], tuple[Shape, ...]]) -> tuple[_Variant, Sizes]:
+        sizes, strides = dict(zip(self._symbols, key[0], strict=True)), key[1]
+        for variant in self._variants:
+            if (bound := variant.bind(strides, sizes)) is not None:
+                break
+        else:
+            variant, bound = self._compile(strides, sizes)
+            self._variants.append(variant)
+        if len(self._chosen) >= _REMEMBERED_SHAPES:
+            self._chosen.clear()
+        self._chosen[key] = variant, bound
+        return variant, bound
+
+    def _compile(self, actual: Sequence[Shape], sizes: dict[sympy.Symbol, int]) -> tuple[_Variant, Sizes]:
+        free: dict[sympy.Symbol, tuple[int, int]] = {}
+        strides = []
+        for index, value in enumerate(self._inputs):
+            general = list(_general_strides(value, actual[index], sizes))
+            for dim in (dim for dim, stride in enumerate(general) if stride is None):
+                general[dim] = sympy.Symbol(f"stride{index}_{dim}", integer=True, positive=True)
+                free[general[dim]], sizes[general[dim]] = (index, dim), actual[index][dim]
+            strides.append(tuple(general))
+        try:
+            with undisturbed(), progress("lowtide: generating kernels"):
+                scope = Scope(sizes)
+                return _Variant(strides, free, *self._generate(scope, strides)), sizes
+        except Exception as error:
+            survive(error, "Inductor", "That part runs as ATen calls", strict=self._strict)
+            return _Variant(strides, free, [], self._code.compile()), sizes
+
+    def _generate(self, scope: Scope, strides: list[Shape]) -> tuple[list[Any], Callable[..., Sequence[Any]]]:
+        counts["compiled"] += 1
+        symbols = [symbol for symbol, number in scope.numbers.items() if type(number) is not int]
+        calls = self._code.compile(evaluate_traced)
+
+        def segment(*args: Any) -> tuple[Any, ...]:
+            return tuple(calls(list(args[len(symbols) :]), scope.numbers | dict(zip(symbols, args, strict=False))))
+
+        pairs = zip(self._inputs, strides, strict=True)
+        examples = [*map(scope.number, symbols), *(scope.tensor(x.shape, s, x.dtype, x.device) for x, s in pairs)]
+        module = scope.trace(segment, examples, inductor_decompositions())
+        generated = compile_kernels(module, examples, scope, [len(symbols) + index for index in self._donated])
+
+        def run(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
+            inputs[:0] = [sizes[symbol] for symbol in symbols]
+            return generated(inputs)
+
+        return scope.conditions(), run
+
+
+def _general_strides(value: Value, actual: Shape, sizes: Sizes) -> Shape:
+    """Formulas for the strides that were seen, so that other sizes reuse the code. None where there is no formula."""
+    if not sizes or (concrete(value.stride, sizes) == actual if symbols_in(value.stride) <= set(sizes) else False):
+        return value.stride if sizes else actual
+    order = sorted(range(value.rank), key=lambda dim: -actual[dim])
+    dense = dense_strides([size if stride else 1 for size, stride in zip(value.shape, actual, strict=True)], order)
+    return tuple(
+        formula if evaluate(formula, sizes) == stride else stride if stride < 2 else None
+        for formula, stride in zip(dense, actual, strict=True)
+    )

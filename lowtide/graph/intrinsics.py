@@ -1,0 +1,116 @@
+"""The ops that lowtide adds to ATen's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from lowtide.compat.schemas import Traits
+from lowtide.graph.ir import Graph, Intrinsic, Op
+from lowtide.graph.sizes import Size
+
+# The length of the shard that a loop's body is working on.
+ROWS = sympy.Symbol("rows", integer=True, positive=True)
+
+
+class Cut(Intrinsic):
+    """Where forward ends and backward begins. It takes the forward's outputs and gives their gradients.
+
+    What is defined before it and read after it is saved for backward.
+    """
+
+    traits = Traits(ordered=True)
+
+
+class Fence(Intrinsic):
+    """Ends a generated segment, since Inductor undoes an order that it can see through."""
+
+
+class Turn(Fence):
+    """The fence between forward and backward in a graph that runs both."""
+
+
+CUT, FENCE = Cut(), Fence()
+
+
+def fence() -> Op:
+    return Op(FENCE, (), {}, ())
+
+
+def is_fence(op: Op) -> bool:
+    return isinstance(op.target, Fence)
+
+
+def cut_of(graph: Graph) -> Op | None:
+    return next((op for op in graph.ops if op.target is CUT), None)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Intrinsic):
+    """A tensor that was captured with the graph. It outlives every run."""
+
+    tensor: Any
+
+
+@dataclass(frozen=True)
+class LoopResult:
+    """A tensor that a loop fills along `dim`, or else an accumulator that starts at `start`."""
+
+    dim: int | None = None
+    start: float | bool = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Intrinsic):
+    """Runs `body` over `extent` rows, at most `rows` at a time.
+
+    The body takes the op's operands, each cut along its entry in `dims` or whole, and then the op's results, which
+    it writes in place.
+    """
+
+    body: Graph
+    extent: Size
+    rows: int
+    dims: tuple[int | None, ...]
+    results: tuple[LoopResult, ...]
+
+    def __str__(self) -> str:
+        return f"loop<{self.rows} of {self.extent} rows>"
+
+
+class AddProduct(Intrinsic):
+    """`addmm_` or `baddbmm_` into an accumulator of a wider type than the factors'."""
+
+    traits = Traits(aliases_first=True, written=((0, "self"),))
+
+
+ADD_PRODUCT = AddProduct()
+
+
+@dataclass(frozen=True, eq=False)
+class OnDemand(Intrinsic):
+    """An output that `body` computes from the op's operands if anyone reads it.
+
+    `exposed` are the positions of the operands that the user holds too.
+    """
+
+    body: Graph
+    exposed: frozenset[int]
+
+
+@dataclass(frozen=True, eq=False)
+class RandomState(Intrinsic):
+    """The state of a device's generator, taken just before a draw."""
+
+    device: Any
+    traits = Traits(ordered=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Replay(Intrinsic):
+    """Repeats a draw from the state in its first operand, and leaves the generator as it was."""
+
+    draw: Any
+    device: Any

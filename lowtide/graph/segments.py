@@ -1,0 +1,146 @@
+"""Which ops run inside generated code, and which the driver runs itself."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lowtide.compat.schemas import HigherOrderOperator, OpOverload
+from lowtide.graph.intrinsics import CUT
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import FACTORIES, allocates, is_inlinable, is_product
+from lowtide.graph.simplify import escaping
+
+aten = torch.ops.aten
+
+# Terms of equal structure differ in which slice they read. With the slice taken outside, they share their code.
+_SLICES = {"select", "slice", "split", "split_with_sizes", "unbind"}
+# This many calls on scalars take less time than entering generated code.
+_FEW = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A straight run of ops that is compiled as one graph. Views are repeated in each segment that reads them."""
+
+    ops: tuple[Op, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+def is_generated(op: Op) -> bool:
+    """Draws stay with the driver, which keeps their order and eager's numbers. So do writes that a pass chose."""
+    if not isinstance(op.target, (OpOverload, HigherOrderOperator)) or op.is_random:
+        return False
+    if op.writes and op.target is not aten.copy_.default:
+        return False
+    has_tensors = bool(op.values) and all(value.dtype for value in (*op.operands, *op.values))
+    return has_tensors and not any(value.dtype and value.dtype.is_complex for value in (*op.operands, *op.values))
+
+
+def segmented(graph: Graph) -> list[Op | Segment]:
+    """The graph as a sequence of segments and of ops for the driver, without its views: see `views_for`."""
+    runs: list[Op | list[Op]] = []
+    for op in graph.ops:
+        if op.is_view:
+            continue
+        # Inductor drops a clone, taking every write to come last.
+        is_snapshot = op.target is aten.clone.default and graph.root(op.args[0]) in graph.written
+        if is_snapshot or not is_generated(op):
+            runs.append(op)
+        elif runs and isinstance(runs[-1], list):
+            runs[-1].append(op)
+        else:
+            runs.append([op])
+    read_later = set(map(graph.base, graph.returned))
+    steps: list[Op | Segment] = []
+    for run in reversed(runs):
+        ops = run if isinstance(run, list) else [run]
+        if isinstance(run, list) and _gains_from_fusion(run):
+            steps.append(_segment(graph, run, read_later))
+        else:
+            steps += reversed(ops)
+        read_later.update(graph.base(value) for op in ops for value in op.operands)
+    return steps[::-1]
+
+
+def views_for(graph: Graph, values: tuple[Value, ...], defined: set[Value]) -> list[Op]:
+    """The views that must be taken, in order, before `values` can be read. Adds their results to `defined`."""
+    views: list[Op] = []
+    for value in values:
+        chain = []
+        while value not in defined and (op := graph.producer.get(value)) and op.is_view:
+            chain.append(op)
+            defined.update(op.values)
+            value = op.args[0]
+        views += reversed(chain)
+    return views
+
+
+def _gains_from_fusion(run: list[Op]) -> bool:
+    """Whether it is worth a compilation, which takes seconds."""
+    if any(isinstance(op.target, HigherOrderOperator) for op in run):
+        return True
+    fusible = [op for op in run if not is_product(op) and op.name not in FACTORIES and not op.writes]
+    if len(fusible) == 1 and not any(op.writes or op.name in FACTORIES for op in run):
+        return False
+    return len(fusible) > _FEW or any(value.numel != 1 for op in fusible for value in (*op.operands, *op.values))
+
+
+def _segment(graph: Graph, run: list[Op], read_later: set[Value]) -> Segment:
+    inside = {value for op in run for value in op.values}
+    written = {graph.root(value) for op in run for value in op.writes}
+    ops: list[Op] = []
+    inputs: dict[Value, None] = {}
+    defined = set(inside)
+    for op in run:
+        for operand in op.operands:
+            entry = _entry(graph, operand, inside, written)
+            if entry not in inside:
+                inputs[entry] = None
+                defined.add(entry)
+        ops += [*views_for(graph, op.operands, defined), op]
+    outputs = [value for op in run for value in op.values if value in read_later or op.is_ordered]
+    return Segment(tuple(ops), tuple(inputs), tuple(outputs))
+
+
+def _entry(graph: Graph, value: Value, inside: set[Value], written: set[Value]) -> Value:
+    """The value through which `value` reaches the segment: its base, or the last slice of it."""
+    base = graph.base(value)
+    if base in inside or graph.root(base) in written:
+        return base
+    chain: list[tuple[str, Value]] = []
+    while value is not base:
+        chain.append((graph.producer[value].name, value))
+        value = graph.producer[value].args[0]
+    if any(name == "as_strided" for name, _ in chain):  # it counts from the start of the storage
+        return base
+    return next((view for name, view in chain if name in _SLICES), base)
+
+
+def donations(graph: Graph, parts: Sequence[Op | Segment], owned: Collection[Value]) -> dict[Segment, tuple[int, ...]]:
+    """For each segment, the inputs whose memory it may overwrite: it is ours, and nothing reads it later."""
+    ours = {*owned, *(value for op in graph.ops if allocates(op) and op.target is not CUT for value in op.values)}
+    read_later = set(map(graph.root, escaping(graph)))
+    donated = {}
+    for part in reversed(parts):
+        roots = [graph.root(value) for value in (part.inputs if isinstance(part, Segment) else part.operands)]
+        if isinstance(part, Segment):
+            # The sizes that results could take over. Without a match, donating would only make equal segments differ.
+            wanted = {(value.numel, value.dtype) for op in part.ops if is_inlinable(op) for value in op.values}
+            shared = {root for root, count in Counter(roots).items() if count > 1}
+            written = {graph.root(value) for op in part.ops for value in op.writes}
+            donated[part] = tuple(
+                index
+                for index, (value, root) in enumerate(zip(part.inputs, roots, strict=True))
+                if root in ours
+                and not (root in read_later or root in shared or root in written)
+                and (value.numel, value.dtype) in wanted
+                and value.numel == root.numel != 1
+                and value.is_dense(graph.sizes)
+            )
+        read_later.update(roots)
+    return donated

@@ -1,0 +1,74 @@
+"""Removing what is dead, repeated or does nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lowtide.compat.schemas import OpOverload
+from lowtide.graph.intrinsics import CUT, OnDemand, is_fence
+from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
+
+aten = torch.ops.aten
+
+_IDENTITIES = {aten.alias.default, aten.detach.default}
+_IDENTITIES_AT_SAME_SHAPE = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
+_UNINITIALISED = ("empty", "new_empty")
+
+
+def without_dead_code(graph: Graph) -> Graph:
+    live = set(graph.returned)
+    live_roots = {*graph.inputs, *map(graph.root, live)}
+    kept: list[Op] = []
+    for op in reversed(graph.ops):
+        needed = op.is_ordered or is_fence(op) or any(value in live for value in op.values)
+        if needed or any(graph.root(value) in live_roots for value in op.writes):
+            kept.append(op)
+            live.update(op.operands)
+            live_roots.update(map(graph.root, op.operands))
+    return graph if len(kept) == len(graph.ops) else graph.but(ops=reversed(kept))
+
+
+def simplified(graph: Graph) -> Graph:
+    """Drop identities and merge equal calls, except where the user could tell by aliasing."""
+    graph = without_dead_code(graph)
+    visible = set(escaping(graph))
+    visible_roots = set(map(graph.root, visible))
+    renamed: dict[Value, Value] = {}
+    seen: dict[Any, Op] = {}
+    kept = []
+    for original in graph.ops:
+        op = original.reading(renamed)
+        if _is_identity(op) and op.result not in visible:
+            renamed[op.result] = op.args[0]
+            continue
+        if op.writes:
+            seen.clear()
+        elif _is_pure(op) and not any(value in visible or value in graph.written for value in op.values):
+            key = op.target, op.checkpointed, _fingerprint(op.args), tuple(op.kwargs), _fingerprint(op.kwargs)
+            twin = seen.setdefault(key, op)
+            if twin is not op and not any(value in visible_roots for value in op.values):
+                renamed.update(zip(op.values, twin.values, strict=True))
+                continue
+        kept.append(op)
+    return without_dead_code(graph.but(ops=kept, outputs=substitute(graph.outputs, renamed)))
+
+
+def escaping(graph: Graph) -> list[Value]:
+    """The values that the caller receives, from forward or from backward, and those that an output on demand holds."""
+    holders = [op for op in graph.ops if op.target is CUT or isinstance(op.target, OnDemand)]
+    return [*(value for op in holders for value in op.operands), *graph.returned]
+
+
+def _is_identity(op: Op) -> bool:
+    return op.target in _IDENTITIES or (op.target in _IDENTITIES_AT_SAME_SHAPE and op.args[0].shape == op.result.shape)
+
+
+def _is_pure(op: Op) -> bool:
+    return isinstance(op.target, OpOverload) and not op.is_ordered and not op.name.startswith(_UNINITIALISED)
+
+
+def _fingerprint(nest: Any) -> tuple[Any, ...]:
+    # By their text, since 1, 1.0 and True are equal but promote differently, and so are 0.0 and -0.0.
+    return repr(nest), *(leaf for leaf in leaves(nest) if isinstance(leaf, Value))

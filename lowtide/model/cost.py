@@ -1,0 +1,93 @@
+"""The cost model. It ranks plans, so only the ratios between its constants matter.
+
+They are fixed rather than measured, so that a program gets the same plan on every run and on every rank.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from lowtide.graph.intrinsics import CUT, Constant, OnDemand
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.kinds import factors, is_heavy, is_low_precision, is_product
+from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.model.kernels import Kernel
+
+_TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float  # of float32 matmuls, per second
+    low_precision_flops: float
+    bandwidth: float  # bytes per second
+    launch: float  # seconds for one ATen call
+    entry: float  # seconds to enter generated code
+    element: float  # seconds for one simple op on one element
+    transcendental: float
+    # glibc takes a block above this size from the kernel each time, and every page of it faults.
+    mapped_above: float = math.inf
+    mapping_bandwidth: float = math.inf
+
+
+CPU = Machine(130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, mapped_above=32 << 20, mapping_bandwidth=4e9)
+GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13)
+
+
+def machine_for(device: torch.device) -> Machine:
+    return CPU if device.type == "cpu" else GPU
+
+
+def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:
+    """`allocated` is the bytes of new memory that it writes to."""
+    op = kernel.op
+    if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
+        return 0.0
+    machine = machine_for(op.result.device)
+    moved = sum(touched_bytes(value, sizes) for value in (*kernel.reads, *op.values))
+    if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
+        moved -= 2 * touched_bytes(op.result, sizes)
+    time = moved / machine.bandwidth + sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
+    if allocated > machine.mapped_above:
+        time += allocated / machine.mapping_bandwidth
+    launch = machine.launch / 4 if kernel.fused else machine.launch
+    return time + launch + machine.entry * kernel.enters
+
+
+def seconds_alone(op: Op, sizes: Sizes) -> float:
+    """The time of `op` as a kernel of its own."""
+    return 0.0 if op.is_view else seconds(Kernel(op, op.operands, op.values), 0, sizes)
+
+
+def arithmetic_seconds(op: Op, sizes: Sizes) -> float:
+    machine = machine_for(op.result.device)
+    if is_heavy(op):
+        low = any(map(is_low_precision, op.operands))
+        return _flops(op, sizes) / (machine.low_precision_flops if low else machine.flops)
+    slow = op.is_random or (any(word in op.name for word in _TRANSCENDENTAL) and "logical" not in op.name)
+    elements = max(evaluate(value.numel, sizes) for value in (*op.values, *op.operands[:1] * (not op.writes)))
+    return elements * (machine.transcendental if slow else machine.element)
+
+
+def touched_bytes(value: Value, sizes: Sizes) -> int:
+    if value.dtype is None or 0 not in value.stride:
+        return value.nbytes(sizes)
+    spanned = [size for size, stride in zip(value.shape, value.stride, strict=True) if stride != 0]
+    return math.prod(concrete(spanned, sizes)) * value.dtype.itemsize
+
+
+def _flops(op: Op, sizes: Sizes) -> float:
+    named, passes = op.named, 2.5 if "backward" in op.name else 1
+    if is_product(op):
+        return 2 * evaluate(op.result.numel, sizes) * evaluate(factors(op)[0].shape[-1], sizes)
+    if "query" in named and "key" in named:
+        pairs = evaluate(named["query"].numel, sizes) * evaluate(named["key"].shape[-2], sizes)
+        return passes * 4 * pairs / (2 if named.get("is_causal") else 1)
+    if isinstance(weight := named.get("weight"), Value):
+        output = named.get("grad_output", op.result)
+        return passes * 2 * evaluate(output.numel, sizes) * math.prod(concrete(weight.shape[1:], sizes))
+    largest = max(op.operands, key=lambda value: value.nbytes(sizes))
+    return passes * 2 * evaluate(largest.numel, sizes) * max(concrete(op.result.shape[-1:], sizes), default=1)

@@ -1,0 +1,44 @@
+"""The tensors that hold a plan's peak up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lowtide.graph.intrinsics import ROWS, Loop
+from lowtide.graph.ir import Graph
+from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.model.estimate import Estimate, Model
+
+if TYPE_CHECKING:
+    from lowtide.passes.search import Plan
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    nbytes: int
+    type: str
+    op: str
+    module: str
+    source: str
+
+
+def tensors_at_peak(plan: Plan) -> list[LiveTensor]:
+    """The largest first, those inside a loop's body included."""
+    graph, estimate = plan.graph, plan.estimate
+    tensors = _live(graph, estimate, plan.sizes)
+    if estimate.ops and isinstance(loop := estimate.ops[estimate.peak_index].target, Loop):
+        rows = min(loop.rows, evaluate(loop.extent, plan.sizes))
+        tensors += _live(loop.body, Model(plan.executor, plan.sizes).body(loop, rows), {**plan.sizes, ROWS: rows})
+    return sorted(tensors, key=lambda tensor: -tensor.nbytes)
+
+
+def _live(graph: Graph, estimate: Estimate, sizes: Sizes) -> list[LiveTensor]:
+    tensors = []
+    for lifetime in estimate.live_at(estimate.peak_index):
+        value, op = lifetime.value, graph.producer[lifetime.value]
+        maker = f"{'loop' if isinstance(op.target, Loop) else op.name}{' in backward' * value.origin.backward}"
+        tensors.append(
+            LiveTensor(lifetime.nbytes, value.describe(sizes), maker, value.origin.module, value.origin.source)
+        )
+    return tensors

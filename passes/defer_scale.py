@@ -1,0 +1,82 @@
+"""Applying a scalar factor after a linear computation instead of before it: f(s) = s * f(1).
+
+A backward is linear in the gradient that it starts from. Run from 1, it needs nothing that comes after the forward, so
+it can run inside the forward's loop, while a shard or a mini-batch is still there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.linear import is_linear
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import without_dead_code
+from lowtide.passes.context import Context
+
+aten = torch.ops.aten
+
+
+def loss_tangent(graph: Graph) -> Value | None:
+    """The gradient that backward starts from, if that is a single number."""
+    cut = cut_of(graph)
+    scalars = [tangent for tangent in cut.values if tangent.numel == 1] if cut else []
+    return scalars[0] if len(scalars) == 1 else None
+
+
+def defer_scale(graph: Graph, scale: Value, wanted: Collection[Op], context: Context) -> Graph | None:
+    """The graph in which the `wanted` ops no longer wait for `scale`, as far as they are linear in it."""
+    if not context.options.allows("defer_scale"):
+        return None
+    linear = _linear_in(graph, scale, {*wanted, *graph.ancestors(value for op in wanted for value in op.operands)})
+    if not any(op in linear for op in wanted):
+        return None
+    if any(value.dtype is torch.float16 for op in linear for value in op.values):
+        reason = "float16 gradients underflow without their scale, so each piece is computed again in backward"
+        context.refuse("defer_scale", reason, next(op for op in linear if op in wanted).origin, "bfloat16 is faster")
+        return None
+    one = scale.like(name="one")
+    unscaled = {scale: one}
+    start = call(aten.full.default, list(scale.shape), 1, dtype=scale.dtype, device=scale.device, result=one)
+    cut = cut_of(graph)
+    is_tangent = cut is not None and scale in cut.values
+    replacements = {}
+    for op in linear:
+        copy = op.copied(unscaled)
+        if op.is_view or all(value.numel == 1 for value in op.operands):
+            replacements[op] = [copy, op]
+        else:
+            scaled = [_scaled(value, unscaled[value], scale, is_tangent, context) for value in op.values]
+            replacements[op] = [copy, *(each for ops in scaled for each in ops)]
+    replacements[next(iter(linear))].insert(0, start)
+    return ordered(without_dead_code(graph.replacing(replacements)))
+
+
+def _linear_in(graph: Graph, scale: Value, allowed: set[Op]) -> dict[Op, None]:
+    proportional, linear = {scale}, {}
+    for op in graph.ops:
+        if op in allowed and any(value in proportional for value in op.operands):
+            is_stable = not any(graph.root(value) in graph.written for value in op.values)
+            if is_stable and is_linear(graph, op, proportional.__contains__):
+                linear[op] = None
+                proportional.update(op.values)
+    return linear
+
+
+def _scaled(value: Value, unscaled: Value, scale: Value, is_finite: bool, context: Context) -> list[Op]:
+    keeps_type = value.dtype == scale.dtype or value.rank > 0
+    if is_finite and scale.rank == 0 and keeps_type and scale.device == value.device:
+        return [call(aten.mul.Tensor, unscaled, scale, result=value)]
+
+    def multiply(tensor: Tensor, factor: Tensor) -> Tensor:
+        product = (tensor * factor.reshape(()).to(tensor.device)).to(tensor.dtype)
+        # One over a count of zero is infinite, and the masks that would have stopped it have already run.
+        return product if is_finite else torch.where(tensor == 0, tensor, product)
+
+    builder = context.builder(value.origin)
+    builder.define(value, builder.trace(multiply, unscaled, scale))
+    return builder.ops

@@ -1,0 +1,56 @@
+"""What the `budget` option means: which of several (peak, time) points is the best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+USUAL_SLOWDOWN, HALVING_SLOWDOWN, MIN_SLOWDOWN = 1.1, 1.45, 1.5
+# Each 1% of time must buy this many percent of the peak.
+EXCHANGE_RATE = 2
+# Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.
+_MIN_EXCHANGE_RATE = 0.05
+
+
+class Point(Protocol):
+    @property
+    def peak(self) -> int: ...
+    @property
+    def seconds(self) -> float: ...
+
+
+P = TypeVar("P", bound=Point)
+
+
+@dataclass(frozen=True)
+class Objective:
+    budget: int | str | None
+    unrewritten: Point
+
+    def best(self, points: Sequence[P]) -> P:
+        """For a byte budget that no point meets, the one with the lowest peak."""
+        if self.budget is None:
+            usual = self._cheapest(points, EXCHANGE_RATE, USUAL_SLOWDOWN)
+            if self._halves(usual):
+                return usual
+            return self._cheapest([usual, *filter(self._halves, points)], EXCHANGE_RATE, HALVING_SLOWDOWN)
+        if isinstance(self.budget, str):
+            return self._cheapest(points, _MIN_EXCHANGE_RATE, MIN_SLOWDOWN)
+        fitting = [point for point in points if point.peak <= min(self.budget, self.unrewritten.peak)]
+        return min(fitting, key=lambda x: (x.seconds, x.peak)) if fitting else self.leanest(points)
+
+    def leanest(self, points: Sequence[P]) -> P:
+        """The lowest peak in the time that this objective could ever accept."""
+        limit = HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
+        return self._cheapest(points, _MIN_EXCHANGE_RATE, limit)
+
+    def _halves(self, point: Point) -> bool:
+        return 2 * point.peak <= self.unrewritten.peak
+
+    def _cheapest(self, points: Sequence[P], rate: float, slowdown: float) -> P:
+        limit = max(slowdown * self.unrewritten.seconds, min(point.seconds for point in points))
+        timely = [point for point in points if point.seconds <= limit]
+        lean = [point for point in timely if point.peak <= self.unrewritten.peak] or timely
+        return min(lean, key=lambda point: math.log(point.peak + 1) + rate * math.log(point.seconds))

@@ -1,0 +1,52 @@
+"""The passes, in the order that the search runs them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowtide.options import Options
+from lowtide.passes.context import Pass
+from lowtide.passes.defer_output import defer_output
+from lowtide.passes.recompute.tiers import recompute
+from lowtide.passes.reuse import reuse
+from lowtide.passes.shard.propose import shard, shard_losses
+from lowtide.rewrites.accumulate import accumulate
+from lowtide.rewrites.contract import contract
+from lowtide.rewrites.fold import fold_broadcast, fold_gradient
+from lowtide.rewrites.sites import everywhere
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A `forced` stage runs only under `shard_size`, and then its proposals replace the candidates before it."""
+
+    rule: str
+    propose: Pass
+    forced: bool = False
+
+    def applies(self, options: Options) -> bool:
+        return options.allows(self.rule) and not (self.forced and options.shard_size is None)
+
+
+# Identities on the graph as it was traced. Each stage's first proposal that costs nothing is taken.
+EARLY: tuple[Stage, ...] = (
+    Stage("fold_gradient", everywhere("fold_gradient", fold_gradient)),
+    Stage("fold_broadcast", everywhere("fold_broadcast", fold_broadcast)),
+    Stage("contract", everywhere("contract", contract)),
+    Stage("defer_output", defer_output),
+)
+
+# Trades of time for memory. Every proposal joins the pool that the budget chooses from.
+BRANCHING: tuple[Stage, ...] = (
+    Stage("shard", shard_losses, forced=True),
+    Stage("shard", shard),
+    Stage("shard", shard),
+    Stage("recompute", recompute),
+    Stage("shard", shard),
+)
+
+# Orders and writes in place, taken like the early stages. They finish each candidate before it is judged.
+LATE: tuple[Stage, ...] = (
+    Stage("accumulate", accumulate),
+    Stage("reuse", reuse),
+)

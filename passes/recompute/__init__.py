@@ -1,0 +1,1 @@
+"""Computing values again in backward instead of saving them."""

@@ -1,0 +1,46 @@
+"""The division into forward and backward that every candidate starts from, which is `torch.compile`'s."""
+
+from __future__ import annotations
+
+from lowtide.compat.schemas import OpOverload
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.kinds import FACTORIES, is_heavy, is_inlinable
+from lowtide.passes.context import Context
+from lowtide.passes.recompute.boundary import with_boundary
+from lowtide.passes.recompute.cut import ops_to_repeat
+from lowtide.passes.recompute.repeat import with_repeats
+
+
+def partitioned(graph: Graph, context: Context) -> Graph:
+    """Repeat what the user checkpointed, and what generated kernels can repeat at no cost."""
+    checkpointed = any(op.checkpointed for op in graph.ops)
+    if cut_of(graph) is None and not checkpointed:
+        return graph
+    graph, boundary = with_boundary(graph, context.model)
+    if checkpointed:
+        graph = with_repeats(graph, boundary, {op for op in graph.ops[:boundary] if _can_repeat(graph, op)})
+        graph, boundary = with_boundary(graph.but(ops=[_unmarked(op) for op in graph.ops]), context.model)
+    fuses = context.options.executor == "inductor"
+    stored = _read_by_library_calls(graph, boundary)
+
+    def price(op: Op) -> int | None:
+        is_free = is_inlinable(op) and op not in stored if fuses else op.name in FACTORIES
+        return 0 if is_free and not op.is_ordered else None
+
+    return with_repeats(graph, boundary, ops_to_repeat(graph, boundary, price))
+
+
+def _can_repeat(graph: Graph, op: Op) -> bool:
+    touches_written = any(graph.root(value) in graph.written for value in (*op.operands, *op.values))
+    return op.checkpointed and isinstance(op.target, OpOverload) and not op.is_view and not touches_written
+
+
+def _unmarked(op: Op) -> Op:
+    return op.but(checkpointed=False) if op.checkpointed else op
+
+
+def _read_by_library_calls(graph: Graph, boundary: int) -> set[Op | None]:
+    """Backward needs these in memory, so repeating them would take a kernel of its own."""
+    readers = [op for op in graph.ops[boundary:] if is_heavy(op)]
+    return {graph.producer.get(graph.base(value)) for op in readers for value in op.operands}

@@ -1,0 +1,18 @@
+"""Where a graph's forward ends."""
+
+from __future__ import annotations
+
+from lowtide.graph.intrinsics import Turn, cut_of
+from lowtide.graph.ir import Graph, Op
+from lowtide.model.estimate import Model
+
+
+def with_boundary(graph: Graph, model: Model) -> tuple[Graph, int]:
+    """The graph and the position of its cut. One that runs its own backward gets a marker where most is live."""
+    marker = cut_of(graph) or next((op for op in graph.ops if isinstance(op.target, Turn)), None)
+    if marker is not None:
+        return graph, graph.position[marker]
+    estimate = model.estimate(graph)
+    position = graph.position[estimate.ops[estimate.peak_index]]
+    position = min([position, *(index for index, op in enumerate(graph.ops) if op.origin.backward)])
+    return graph.but(ops=[*graph.ops[:position], Op(Turn(), (), {}, ()), *graph.ops[position:]]), position

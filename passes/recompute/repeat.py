@@ -1,0 +1,51 @@
+"""Rewriting a graph so that what comes after a boundary repeats some ops instead of keeping their results."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import torch
+
+from lowtide.graph.intrinsics import RandomState, Replay, fence
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.simplify import without_dead_code
+
+
+def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph:
+    """Each op is repeated just before its first reader. A draw is replayed from the generator's earlier state."""
+    states = {op: state_before(op) for op in repeated if op.is_ordered}
+    before = [each for op in graph.ops[: boundary + 1] for each in ((states[op], op) if op in states else (op,))]
+    after: list[Op] = []
+    renamed: dict[Value, Value] = {}
+    for op in graph.ops[boundary + 1 :]:
+        if op.is_view and graph.producer.get(graph.base(op.result)) in repeated:
+            after.append(op)  # for the outputs; a reader takes its own view of the repeated value
+            continue
+        block = sorted(_missing(graph, op, repeated, renamed), key=graph.position.__getitem__)
+        # Inductor would start a long block early, next to the one before it, and hold both.
+        after += [fence()] if any(map(is_heavy, block)) else []
+        after += [(replayed(each, states[each]) if each in states else each).copied(renamed) for each in block]
+        after.append(op.reading(renamed))
+    return without_dead_code(graph.but(ops=before + after))
+
+
+def state_before(draw: Op) -> Op:
+    device = draw.result.device
+    size = torch.get_rng_state().numel() if device.type == "cpu" else 16
+    return Op(RandomState(device), (), {}, (Value(f"state_{draw.result}", (size,), (1,), torch.uint8),))
+
+
+def replayed(draw: Op, state: Op) -> Op:
+    return draw.but(target=Replay(draw.target, draw.result.device), args=(state.result, *draw.args))
+
+
+def _missing(graph: Graph, reader: Op, repeated: Collection[Op], renamed: dict[Value, Value]) -> Iterator[Op]:
+    pending, seen = list(reader.operands), set()
+    while pending:
+        value = pending.pop()
+        if value not in renamed and graph.producer.get(graph.base(value)) in repeated:
+            if (op := graph.producer[value]) not in seen:
+                seen.add(op)
+                pending += op.operands
+                yield op

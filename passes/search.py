@@ -1,0 +1,166 @@
+"""The search for a plan: run the pipeline on a small beam of candidates, and let the budget choose at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lowtide.errors import survive
+from lowtide.graph.ir import Graph, Value
+from lowtide.graph.sizes import Sizes
+from lowtide.graph.verify import verify
+from lowtide.model.estimate import Estimate, Model
+from lowtide.options import Options
+from lowtide.passes.context import Candidate, Context, Pass, Proposal
+from lowtide.passes.objective import Objective
+from lowtide.passes.pipeline import BRANCHING, EARLY, LATE, Stage
+from lowtide.passes.recompute.baseline import partitioned
+from lowtide.passes.tuning import Setting, settings
+from lowtide.progress import progress
+from lowtide.report.record import Refusal, Rewrite
+
+# An 80-layer Llama's whole step has about 30,000 ops.
+MOST_OPS = 200_000
+# A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
+_FREE = 1.02
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`unrewritten` has forward and backward divided as `torch.compile` divides them; `before` is its estimate."""
+
+    graph: Graph
+    estimate: Estimate
+    unrewritten: Graph
+    before: Estimate
+    executor: str
+    sizes: Sizes
+    rewrites: Sequence[Rewrite] = ()
+    refusals: Sequence[Refusal] = ()
+    # What must hold of the sizes for the rewrites to be right.
+    conditions: Sequence[Any] = field(default_factory=list)
+
+
+def plan(graph: Graph, options: Options, spare_outputs: frozenset[Value] = frozenset()) -> Plan:
+    context = Context(options, Model(options.executor, graph.sizes), spare_outputs)
+    if len(graph.ops) > MOST_OPS:
+        context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
+        return _unrewritten(graph, context)
+    try:
+        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar:
+            return _Search(graph, context, bar.advance).run()
+    except Exception as error:
+        context.refusals.clear()
+        context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
+        return _unrewritten(graph, context)
+
+
+def _unrewritten(graph: Graph, context: Context) -> Plan:
+    estimate = context.model.estimate(graph)
+    return Plan(graph, estimate, graph, estimate, context.options.executor, graph.sizes, (), context.refusals)
+
+
+class _Search:
+    def __init__(self, graph: Graph, context: Context, advance: Any) -> None:
+        self.original, self.context, self.advance = graph, context, advance
+        self.options, self.model = context.options, context.model
+        self.unrewritten = self._candidate(partitioned(graph, context))
+        self.objective = Objective(self.options.budget, self.unrewritten.estimate)
+        self.drafts: dict[Candidate, Candidate] = {}
+        self.tried: set[tuple[Pass, Candidate]] = set()
+
+    def run(self) -> Plan:
+        pool = self._settings(self._start())
+        budget = self.options.budget
+        fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
+        for stage in () if fits else BRANCHING:
+            pool = self._branch(stage, pool)
+        chosen = self.objective.best(pool)
+        best = self._retuned(chosen.candidate, chosen)
+        verify(best.graph, self.original)
+        conditions = self.context.scope.conditions() if self.model.sizes else []
+        estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate
+        refusals = self.context.refusals
+        return Plan(
+            best.graph, *estimates, self.options.executor, self.model.sizes, best.rewrites, refusals, conditions
+        )
+
+    def _start(self) -> Candidate:
+        """The local rewrites come before the division into forward and backward, which copies what they match."""
+        plain = rewritten = self._candidate(self.original)
+        for stage in EARLY:
+            rewritten = self._improve(stage, rewritten)
+            self.advance(stage.rule)
+        if rewritten is plain:
+            return self.unrewritten
+        start = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
+        if start.estimate.peak > self.unrewritten.estimate.peak:
+            return self.unrewritten
+        return self._credited(start, rewritten.rewrites[-1].rule)
+
+    def _branch(self, stage: Stage, pool: list[Setting]) -> list[Setting]:
+        """Add the stage's proposals for the most promising candidates."""
+        added: list[Setting] = []
+        for parent in self._beam(pool) if stage.applies(self.options) else ():
+            if (stage.propose, parent) not in self.tried:
+                self.tried.add((stage.propose, parent))
+                added += [x for candidate in self._proposals(stage, parent) for x in self._settings(candidate)]
+        self.advance(stage.rule)
+        return added if added and stage.forced else pool + added
+
+    def _beam(self, pool: list[Setting]) -> list[Candidate]:
+        # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.
+        usual = replace(self.objective, budget=None)
+        picks = {
+            self.drafts[setting.candidate]: setting for setting in (usual.best(pool), self.objective.leanest(pool))
+        }
+        return [self._retuned(draft, setting) for draft, setting in picks.items()]
+
+    def _settings(self, draft: Candidate) -> list[Setting]:
+        """A draft is judged as it would run, after the late stages. Those write in place, so drafts go without."""
+        finished = draft
+        for stage in LATE:
+            finished = self._improve(stage, finished)
+        self.drafts[finished] = draft
+        return settings(finished, self.model, self.options.shard_size)
+
+    def _improve(self, stage: Stage, candidate: Candidate) -> Candidate:
+        """Take the stage's first proposal that raises neither the peak nor the time."""
+        old = candidate.estimate
+        for proposed in self._proposals(stage, candidate):
+            new = proposed.estimate
+            if new.peak <= old.peak and (new.seconds <= old.seconds * _FREE or self._pays(new, old)):
+                return proposed
+        return candidate
+
+    def _pays(self, new: Estimate, old: Estimate) -> bool:
+        return Objective("min" if self.options.budget else None, old).best([old, new]) is new
+
+    def _proposals(self, stage: Stage, candidate: Candidate) -> Iterator[Candidate]:
+        if stage.applies(self.options):
+            for proposal in stage.propose(candidate, self.context):
+                yield self._applied(proposal, candidate)
+
+    def _applied(self, proposal: Proposal, parent: Candidate) -> Candidate:
+        verify(proposal.graph, self.original)
+        estimate = self.model.estimate(proposal.graph)
+        credited = [replace(each, saved=parent.estimate.peak - estimate.peak) for each in proposal.rewrites[:1]]
+        return Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))
+
+    def _candidate(self, graph: Graph, rewrites: tuple[Rewrite, ...] = ()) -> Candidate:
+        return Candidate(graph, self.model.estimate(graph), rewrites)
+
+    def _retuned(self, candidate: Candidate, setting: Setting) -> Candidate:
+        graph = setting.applied_to(candidate.graph)
+        if graph is candidate.graph:
+            return candidate
+        return self._credited(self._candidate(graph, candidate.rewrites), "shard")
+
+    def _credited(self, candidate: Candidate, rule: str) -> Candidate:
+        """Give `rule`'s last rewrite whatever the list of savings lacks to add up to the whole."""
+        rewrites = list(candidate.rewrites)
+        rest = self.unrewritten.estimate.peak - candidate.estimate.peak - sum(each.saved for each in rewrites)
+        for index in [index for index, each in enumerate(rewrites) if each.rule == rule][-1:]:
+            rewrites[index] = replace(rewrites[index], saved=rewrites[index].saved + rest)
+        return replace(candidate, rewrites=tuple(rewrites))

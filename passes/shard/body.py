@@ -1,0 +1,134 @@
+"""Building one loop: its body, and the ops around it that bring tensors to and from one dimension of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import astuple
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.symbolic import Scope
+from lowtide.graph.builder import Builder
+from lowtide.graph.intrinsics import ROWS
+from lowtide.graph.ir import Graph, Op, Value, map_leaves
+from lowtide.graph.sizes import Size, dense_strides
+from lowtide.passes.shard import windows
+from lowtide.passes.shard.split import Combiner, Placement, Split
+
+aten = torch.ops.aten
+
+_SIZED = ("expand", "full", "zeros", "ones", "empty")
+
+
+class Body:
+    """`before` collects the ops that prepare the loop's operands, and `builder` those that run on each shard."""
+
+    def __init__(self, graph: Graph, before: Builder, scope: Scope) -> None:
+        self.graph, self.before, self.builder = graph, before, Builder(scope)
+        self.shards: dict[tuple[Value, Split | None], Value] = {}
+        self.operands: list[tuple[Value, int | None, Value]] = []  # outside, where it is cut, inside
+        self._helpers: dict[object, Value] = {}
+
+    def add(self, op: Op, placement: Placement, operands: Sequence[tuple[Value, Split | None]]) -> list[Value]:
+        """Emit `op` on one shard, and give its results."""
+        self.builder.origin = op.origin
+        shards = [self._operand(value, split) for value, split in operands]
+        if combiner := next((how for how in placement.results if isinstance(how, Combiner)), None):
+            shards = [self._masked(shard, split, combiner) for shard, (_, split) in zip(shards, operands, strict=True)]
+        results = [placement.emit(self, op, shards)] if placement.emit else self._same_op(op, placement, shards)
+        for value, how, result in zip(op.values, placement.results, results, strict=True):
+            if isinstance(how, Split):
+                self.shards[value, how] = result
+        return results
+
+    def whole(self, value: Value) -> Value:
+        return self._operand(value, None)
+
+    def start(self, split: Split) -> Value:
+        """The number of the shard's first row."""
+        if "start" not in self._helpers:
+            device = next(iter(self.shards.values())).device
+            numbers = self.before.trace(lambda extent: torch.arange(extent, device=device), split.extent)
+            self._helpers["start"] = self.builder.trace(torch.select, self._cut(numbers, 0), 0, 0)
+        return self._helpers["start"]
+
+    def kept_rows(self, split: Split) -> Value:
+        """Which of the shard's rows are in the split's window, shaped to broadcast against the shard."""
+        assert split.window
+        if split.window not in self._helpers:
+            device = next(iter(self.shards.values())).device
+            kept = self.before.trace(windows.kept_rows, astuple(split.window), device)
+            self._helpers[split.window] = self._cut(kept, 0)
+        shape = [ROWS, *[1] * (len(split.shape) - split.dim - 1)]
+        return self.builder.trace(torch.reshape, self._helpers[split.window], shape)
+
+    def reshaped(self, shard: Value, like: Value, split: Split) -> Value:
+        result = self.with_rows(like, split, ROWS)
+        return self.builder.emit(aten.view.default, shard, list(result.shape), result=result)
+
+    def with_rows(self, value: Value, split: Split, rows: Size, *, dense: bool = False) -> Value:
+        """A value of the shape that has `rows`, laid out as `value` is."""
+        shape, layout = split.with_rows(rows), value.layout(self.graph.sizes)
+        real = [dense or stride != 0 for stride in value.stride]
+        strides = dense_strides([size if is_real else 1 for size, is_real in zip(shape, real, strict=True)], layout)
+        return value.like(
+            shape=shape, stride=tuple(x if is_real else 0 for x, is_real in zip(strides, real, strict=True))
+        )
+
+    def _same_op(self, op: Op, placement: Placement, shards: Sequence[Value]) -> list[Value]:
+        remaining = iter(shards)
+        args, kwargs = map_leaves((op.args, dict(op.kwargs)), lambda x: next(remaining) if isinstance(x, Value) else x)
+        results = {
+            value: self.with_rows(value, how, ROWS) if isinstance(how, Split) else value.like()
+            for value, how in zip(op.values, placement.results, strict=True)
+        }
+        op = op.but(args=args, kwargs=kwargs, results=tuple(x and results[x] for x in op.results))
+        if op.name in _SIZED:
+            op = op.with_arguments(size=list(op.result.shape))
+        self.builder.ops.append(op)
+        return list(op.values)
+
+    def _masked(self, shard: Value, split: Split | None, combiner: Combiner) -> Value:
+        if split is None or split.window is None:
+            return shard
+        return self.builder.trace(torch.where, self.kept_rows(split), shard, neutral(combiner, shard.dtype))
+
+    def _operand(self, value: Value, split: Split | None) -> Value:
+        if (value, split) not in self.shards:
+            self.shards[value, split] = (
+                self._cut(self._in_rows(value, split), split.dim) if split else self._cut(value, None)
+            )
+        return self.shards[value, split]
+
+    def _in_rows(self, value: Value, split: Split) -> Value:
+        shape = split.with_rows(split.extent)
+        if shape == value.shape and not split.window:
+            return value
+
+        def regroup(tensor: Tensor, broadcast: list[int], window: list[int] | None, shape: list[int]) -> Tensor:
+            tensor = tensor.expand(broadcast)
+            return windows.widened(tensor, split.dims, window, tuple(shape)) if window else tensor.reshape(shape)
+
+        self.before.origin = value.origin
+        return self.before.trace(regroup, value, split.shape, split.window and astuple(split.window), shape)
+
+    def _cut(self, outside: Value, dim: int | None) -> Value:
+        inside = shard_of(outside, dim)
+        self.operands.append((outside, dim, inside))
+        return inside
+
+
+def shard_of(value: Value, dim: int | None) -> Value:
+    return value.like(shape=tuple(ROWS if index == dim else size for index, size in enumerate(value.shape)))
+
+
+def neutral(combiner: Combiner, dtype: torch.dtype | None) -> float | bool:
+    assert dtype
+    if dtype is torch.bool:
+        return combiner is Combiner.MIN
+    if combiner is Combiner.SUM:
+        return 0
+    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return low if combiner is Combiner.MAX else high

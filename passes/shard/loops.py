@@ -1,0 +1,140 @@
+"""Replacing a region by its loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+
+from lowtide.compat.symbolic import Scope
+from lowtide.graph.builder import Builder
+from lowtide.graph.intrinsics import ADD_PRODUCT, ROWS, Loop, LoopResult
+from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import simplified, without_dead_code
+from lowtide.graph.sizes import dense_strides, evaluate
+from lowtide.passes.context import Context
+from lowtide.passes.shard import windows
+from lowtide.passes.shard.body import Body, neutral, shard_of
+from lowtide.passes.shard.region import Region
+from lowtide.passes.shard.split import Combiner, Split
+from lowtide.passes.shard.stages import Stage
+
+aten = torch.ops.aten
+
+_COMBINE = {Combiner.SUM: aten.add.Tensor, Combiner.MAX: aten.maximum.default, Combiner.MIN: aten.minimum.default}
+# Loops start with many shards, so that whatever else holds the peak up shows. The search chooses the rows afterwards.
+_FIRST_SHARDS = 64
+# Large, so that nothing is traced for a small count alone.
+_TRACED_ROWS = 997
+
+
+def with_loops(region: Region, stages: Sequence[Stage], context: Context) -> Graph:
+    graph = region.graph
+    scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
+    # The views stay, since they are the way from what a loop stored to what reads it.
+    replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
+    for stage in stages:
+        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, scope, context)
+    return without_dead_code(_reordered(graph, replacements))
+
+
+def _reordered(graph: Graph, replacements: dict[Op, list[Op]]) -> Graph:
+    result = graph.replacing(replacements)
+    defined = {*result.inputs, *result.producer}
+    ops = []
+    for op in result.ops:
+        if op.is_view and op.args[0] not in defined:  # of something that now exists only in shards
+            defined.difference_update(op.values)
+        else:
+            ops.append(op)
+    return ordered(result.but(ops=ops))
+
+
+@dataclass(frozen=True)
+class _Output:
+    value: Value
+    how: Split | Combiner
+    filled: Value  # what the loop gives
+    kind: LoopResult
+
+
+def _loop(region: Region, stage: Stage, scope: Scope, context: Context) -> list[Op]:
+    graph, origin = region.graph, stage.stored[0].origin
+    body = Body(graph, context.builder(origin), scope)
+    outputs, pieces = [], []
+    for op in stage.ops:
+        placement = region.placements[op]
+        shards = body.add(op, placement, list(region.operands(op)))
+        for value, how, shard in zip(op.values, placement.results, shards, strict=True):
+            if value in stage.stored:
+                outputs.append(_output(body, value, how))
+                pieces.append(shard)
+    inputs = tuple(inside for _, _, inside in body.operands)
+    computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
+    inner = _storing(computation, outputs)
+    read = [operand for operand in body.operands if inner.users[operand[2]]]
+    inner = inner.but(inputs=(*(inside for _, _, inside in read), *inner.inputs[len(inputs) :]))
+    rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // _FIRST_SHARDS)
+    loop = Loop(inner, region.split.extent, rows, tuple(dim for _, dim, _ in read), tuple(x.kind for x in outputs))
+    run = Op(loop, tuple(outside for outside, _, _ in read), {}, tuple(x.filled for x in outputs), True, origin)
+    after = [op for output in outputs for op in _finished(context.builder(output.value.origin), output)]
+    return [*body.before.ops, run, *after]
+
+
+def _output(body: Body, value: Value, how: Split | Combiner) -> _Output:
+    if isinstance(how, Split):
+        return _Output(value, how, body.with_rows(value, how, how.extent, dense=True), LoopResult(how.dim))
+    # Rounding a 16-bit sum once per shard would lose accuracy with their number.
+    dtype = torch.float32 if how is Combiner.SUM and is_low_precision(value) else value.dtype
+    filled = value.like(dtype=dtype, stride=dense_strides(value.shape, value.layout(body.graph.sizes)))
+    return _Output(value, how, filled, LoopResult(start=neutral(how, dtype)))
+
+
+def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
+    """The body that writes each of the computation's outputs into the loop's results."""
+    targets = [shard_of(output.filled, output.kind.dim) for output in outputs]
+    stores: dict[Op | None, list[Op]] = {}
+    in_place: dict[Op, Op] = {}
+    widened: dict[Op, Op] = {}
+    for output, piece, target in zip(outputs, computation.outputs, targets, strict=True):
+        maker = computation.producer.get(piece)
+        if maker and output.how is Combiner.SUM and maker.target in PRODUCTS:
+            plain = aten.addmm_.default if maker.target is aten.mm.default else aten.baddbmm_.default
+            add = plain if target.dtype == piece.dtype else ADD_PRODUCT
+            in_place[maker] = call(add, target, *maker.args, result=target.like())
+            continue
+        if maker and maker.name == "sum" and target.dtype != piece.dtype:
+            piece = piece.like(dtype=target.dtype)
+            widened[maker] = maker.with_arguments(dtype=target.dtype).but(results=(piece,))
+        ops = stores.setdefault(maker, [])
+        if isinstance(output.how, Combiner):
+            ops.append(call(_COMBINE[output.how], target, piece, result=target.like()))
+            piece = ops[-1].result
+        ops.append(call(aten.copy_.default, target, piece, result=target.like()))
+    # An accumulating matmul ends a generated segment, so it waits for as long as nothing new and wide is made.
+    ops, waiting = [], list[Op]()
+    for op in computation.ops:
+        if op in in_place:
+            waiting.append(in_place[op])
+            continue
+        held = [computation.nbytes(factor) for each in waiting for factor in each.args[1:]]
+        if held and is_heavy(op) and computation.nbytes(op.result) >= max(held):
+            ops, waiting = ops + waiting, []
+        ops += [widened.get(op, op), *stores.get(op, ())]
+    ops += [*stores.get(None, ()), *waiting]
+    return without_dead_code(computation.but(inputs=(*computation.inputs, *targets), ops=ops, outputs=()))
+
+
+def _finished(builder: Builder, output: _Output) -> list[Op]:
+    value, how, result = output.value, output.how, output.filled
+    if isinstance(how, Split) and how.window:
+        result = builder.trace(windows.narrowed, result, how.dims, astuple(how.window), value.shape)
+    elif result.shape != value.shape:
+        result = builder.trace(torch.reshape, result, value.shape)
+    elif result.dtype != value.dtype:
+        result = builder.emit(aten._to_copy.default, result, dtype=value.dtype, result=result.like(dtype=value.dtype))
+    builder.define(value, result)
+    return builder.ops

@@ -1,0 +1,110 @@
+"""Composite ops in terms of simpler ones, for a split that the op as a whole has no rule for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.decompositions import composite_definitions
+from lowtide.graph.from_fx import UnsupportedGraphError
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.passes.context import Context
+
+aten = torch.ops.aten
+
+
+def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
+    """The same graph object if none of `ops` can be opened."""
+    visible = set(escaping(graph))
+    replacements = {}
+    for op in ops:
+        # A view that the user receives must stay a view.
+        stays = op.is_view and any(graph.root(value) is graph.root(op.result) for value in visible)
+        if op.target in _definitions() and not (stays or op.is_ordered or op.writes) and (parts := _parts(op, context)):
+            replacements[op] = parts
+    return without_dead_code(graph.replacing(replacements)) if replacements else graph
+
+
+def _parts(op: Op, context: Context) -> list[Op] | None:
+    def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return op.target(*args, **kwargs)
+
+    if not all(value.dtype for value in (*op.operands, *op.values)):
+        return None
+    builder = context.builder(op.origin)
+    # One level at a time: its parts may well have rules, and they are quicker whole.
+    only = {op.target: _definitions()[op.target]}
+    try:
+        results = builder.trace(run, op.args, dict(op.kwargs), decompositions=only)
+    except UnsupportedGraphError:
+        return None
+    pairs = [(old, new) for old, new in zip(op.results, results if op.unpacks else [results], strict=True) if old]
+    if any(part.target is op.target for part in builder.ops) or not all(
+        new and old.dtype == new.dtype for old, new in pairs
+    ):
+        return None
+    for old, new in pairs:
+        builder.define(old, new)
+    return builder.ops
+
+
+@cache
+def _definitions() -> dict[Any, Callable[..., Any]]:
+    return composite_definitions() | {
+        aten.mean.default: _mean,
+        aten.mean.dim: _mean,
+        aten.addmm.default: _addmm,
+        aten.argmax.default: lambda x, dim=None, keepdim=False: _position(x, torch.amax, dim, keepdim),
+        aten.argmin.default: lambda x, dim=None, keepdim=False: _position(x, torch.amin, dim, keepdim),
+        aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
+        aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
+        aten.diagonal.default: _diagonal,
+        aten.diagonal_copy.default: _diagonal,
+        aten.diagonal_scatter.default: _diagonal_scatter,
+        aten.new_zeros.default: lambda x, size, **options: _new_full(x, size, 0, **options),
+        aten.new_ones.default: lambda x, size, **options: _new_full(x, size, 1, **options),
+        aten.new_full.default: _new_full,
+    }
+
+
+def _mean(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype or x.dtype, torch.float32))
+    return (total / (x.numel() // total.numel())).to(dtype or x.dtype)
+
+
+def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return left.mm(right) + bias if beta == alpha == 1 else NotImplemented
+
+
+def _position(x: Tensor, extreme: Callable[..., Tensor], dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None:
+        return NotImplemented
+    positions = torch.arange(x.shape[dim], device=x.device).view([-1, *[1] * (x.dim() - 1 - dim % x.dim())])
+    is_extreme = (x == extreme(x, dim, True)) | (x != x)  # as in torch, the first NaN wins
+    return torch.where(is_extreme, positions, x.shape[dim]).amin(dim, keepdim)
+
+
+def _is_square(x: Tensor, offset: int) -> bool:
+    return x.dim() == 2 and offset == 0 and x.shape[0] == x.shape[1]
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if not _is_square(x, offset):
+        return NotImplemented
+    return x.gather(1, torch.arange(x.shape[0], device=x.device).unsqueeze(1)).squeeze(1)
+
+
+def _diagonal_scatter(x: Tensor, diagonal: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    if not _is_square(x, offset):
+        return NotImplemented
+    positions = torch.arange(x.shape[0], device=x.device)
+    return torch.where(positions.unsqueeze(1) == positions, diagonal.unsqueeze(1).to(x.dtype), x)
+
+
+def _new_full(x: Tensor, size: Sequence[int], value: float, dtype: Any = None, device: Any = None, **_: Any) -> Tensor:
+    return torch.full(size, value, dtype=dtype or x.dtype, device=device or x.device)

@@ -1,0 +1,83 @@
+"""From the split of one of an op's tensors to the splits of all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from lowtide.compat.schemas import OpOverload
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.kinds import RESHAPES
+from lowtide.graph.sizes import Shape, product, same_size
+from lowtide.passes.shard.lookups import place_lookup
+from lowtide.passes.shard.signatures import Labels, Signature, signature_of
+from lowtide.passes.shard.split import Combiner, Placement, Split, adjacent, tensor_arguments
+from lowtide.passes.shard.windows import place_slice
+
+_REGROUPING = ("squeeze", "unsqueeze")
+
+
+def place(op: Op, index: int, split: Split) -> Placement | None:
+    """`index` counts through the op's tensor arguments and then its results. None if the op cannot be split so."""
+    tensors = [*tensor_arguments(op), *op.values]
+    if not isinstance(op.target, OpOverload) or op.is_ordered or op.writes or not all(x.dtype for x in tensors):
+        return None
+    if op.target in RESHAPES or op.name in _REGROUPING:
+        return _place_reshape(op, index, split)
+    signature = signature_of(op)
+    placement = signature and _place_by_signature(op, signature, index, split)
+    return placement or place_slice(op, index, split) or place_lookup(op, index, split)
+
+
+def _place_by_signature(op: Op, signature: Signature, index: int, split: Split) -> Placement | None:
+    own = [*signature.operands, *signature.results][index]
+    sizes = {own[dim]: split.shape[dim] for dim in split.dims}
+    if None in sizes:
+        return None
+    operands: list[Split | None] = []
+    for value, labels in zip(tensor_arguments(op), signature.operands, strict=True):
+        if not any(label in sizes and size != 1 for label, size in zip(labels, value.shape, strict=True)):
+            operands.append(None)
+            continue
+        shape, labels = _broadcast(value, labels, sizes, signature) if signature.broadcasts else (value.shape, labels)
+        operands.append(_matching(shape, labels, sizes, split))
+        if operands[-1] is None:
+            return None
+    results: list[Split | Combiner] = []
+    for value, labels in zip(op.values, signature.results, strict=True):
+        is_reduced = not any(label in sizes for label in labels)
+        result = signature.combiner if is_reduced else _matching(value.shape, labels, sizes, split)
+        if result is None:
+            return None
+        results.append(result)
+    return Placement(tuple(operands), tuple(results))
+
+
+def _broadcast(
+    value: Value, labels: Labels, sizes: dict[Hashable, object], signature: Signature
+) -> tuple[Shape, Labels]:
+    """The operand's shape once it has all the split dimensions, such as a mask over time alone."""
+    shape, whole = value.shape, list(signature.results[0])
+    if not set(sizes) <= set(labels) and list(labels) == whole[len(whole) - len(labels) :]:
+        shape, labels = (1,) * (len(whole) - len(shape)) + shape, whole
+    return tuple(sizes.get(label, size) for label, size in zip(labels, shape, strict=True)), labels
+
+
+def _matching(shape: Shape, labels: Sequence[Hashable], sizes: dict[Hashable, object], like: Split) -> Split | None:
+    if not set(sizes) <= set(labels):
+        return None
+    dims = tuple(map(list(labels).index, sizes))
+    agree = all(same_size(shape[dim], size) for dim, size in zip(dims, sizes.values(), strict=True))
+    return Split(shape, dims, like.window) if agree and adjacent(shape, dims) else None
+
+
+def _place_reshape(op: Op, index: int, split: Split) -> Placement | None:
+    """The rows must start and end at the edges of dimensions in the other shape too."""
+    other = (op.result if index == 0 else op.args[0]).shape
+    before, through = product(split.shape[: split.dims[0]]), product(split.shape[: split.dim + 1])
+    edges = [product(other[:dim]) for dim in range(len(other) + 1)]
+    start, stop = (next((d for d, edge in enumerate(edges) if same_size(edge, x)), None) for x in (before, through))
+    if start is None or stop is None or start >= stop:
+        return None
+    regrouped = Split(other, tuple(dim for dim in range(start, stop) if other[dim] != 1), split.window)
+    source, result = (split, regrouped) if index == 0 else (regrouped, split)
+    return Placement((source,), (result,), lambda body, op, shards: body.reshaped(shards[0], op.result, result))

@@ -1,0 +1,90 @@
+"""Growing a region: all that must run inside loops for some wide tensors never to exist whole."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.sizes import evaluate
+from lowtide.passes.shard.placement import place
+from lowtide.passes.shard.split import Placement, Split, tensor_arguments
+
+
+class Region:
+    """`placements` are its ops, and `splits` the values that they make a shard at a time.
+
+    A value is wide if it has over `narrow` elements. `obstacles` are the ops outside that make or read a wide value.
+    """
+
+    def __init__(self, graph: Graph, seeds: Sequence[Value], split: Split, narrow: float) -> None:
+        self.graph, self.narrow, self.split = graph, narrow, split
+        self.placements: dict[Op, Placement] = {}
+        self.splits: dict[Value, Split] = {}
+        self.obstacles: dict[Op, Value] = {}
+        self._met: set[Value] = set()
+        for seed in seeds:
+            self._grow(seed, split)
+        self.obstacles = {op: value for op, value in self.obstacles.items() if op not in self.placements}
+        self._add_row_wise_links()
+
+    def is_wide(self, value: Value) -> bool:
+        return evaluate(value.numel, self.graph.sizes) > self.narrow
+
+    def operands(self, op: Op) -> Iterator[tuple[Value, Split | None]]:
+        return zip(tensor_arguments(op), self.placements[op].operands, strict=True)
+
+    def flows(self, value: Value, split: Split | None) -> bool:
+        """Whether a reader that needs `value` split so can take it straight from the op that makes it."""
+        return split is not None and self.splits.get(value) == split
+
+    def _grow(self, seed: Value, split: Split) -> None:
+        pending = deque([(seed, split)])
+        while pending:
+            value, split = pending.popleft()
+            maker = self.graph.producer.get(value)
+            if value in self._met or maker is None:
+                continue
+            self._met.add(value)
+            for op in (maker, *self.graph.users[value]):
+                if op not in self.placements:
+                    if self._include(op, value, split):
+                        pending += self._wide_neighbours(op)
+                    else:
+                        self.obstacles.setdefault(op, value)
+
+    def _include(self, op: Op, value: Value, split: Split) -> bool:
+        graph = self.graph
+        if any(graph.root(each) in graph.written for each in op.values):
+            return False
+        placement = place(op, [*tensor_arguments(op), *op.values].index(value), split)
+        if placement is None:
+            return False
+        self.placements[op] = placement
+        self.splits.update(
+            {x: how for x, how in zip(op.values, placement.results, strict=True) if isinstance(how, Split)}
+        )
+        return True
+
+    def _wide_neighbours(self, op: Op) -> Iterator[tuple[Value, Split]]:
+        for value, split in (*self.operands(op), *((value, self.splits.get(value)) for value in op.values)):
+            if split is not None and split.shape == value.shape and self.is_wide(value):
+                yield value, split
+
+    def _add_row_wise_links(self) -> None:
+        """Take in the cheap ops that lead from the region back into it, such as the log of each row's sum."""
+        graph, core = self.graph, set(self.placements)
+        leads_back = graph.ancestors(value for op in core for value in op.operands)
+        links = []
+        for op in graph.ops:
+            if op in leads_back and op not in core and op not in self.obstacles and not is_heavy(op):
+                value = next((value for value in op.operands if value in self.splits), None)
+                if value is not None and self._include(op, value, self.splits[value]):
+                    links.append(op)
+        for op in reversed(links):
+            readers = [reader for value in op.values for reader in graph.users[value] if reader in self.placements]
+            if not any(x in op.values and self.flows(x, split) for each in readers for x, split in self.operands(each)):
+                del self.placements[op]
+                for value in op.values:
+                    self.splits.pop(value, None)

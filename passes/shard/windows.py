@@ -1,0 +1,62 @@
+"""Slices along the split itself, as shifted labels make them. The loop keeps all rows and ignores the ones cut off."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.sizes import Shape, product
+from lowtide.passes.shard.split import Placement, Split, Window
+
+if TYPE_CHECKING:
+    from lowtide.passes.shard.body import Body
+
+aten = torch.ops.aten
+
+
+def place_slice(op: Op, index: int, split: Split) -> Placement | None:
+    if op.target not in (aten.slice.Tensor, aten.slice_scatter.default):
+        return None
+    whole, part = op.args[0], op.result if op.target is aten.slice.Tensor else op.args[1]
+    dim, start = op.named["dim"] % whole.rank, op.named["start"] or 0
+    if op.named["step"] != 1 or not isinstance(start, int) or dim not in split.dims or part.shape[dim] in (0, 1):
+        return None
+    length, size = whole.shape[dim], part.shape[dim]
+    if start < 0:
+        start = length + start if isinstance(length, int) and length + start >= 0 else None
+    outer, inner = (product(whole.shape[d] for d in split.dims if side * (d - dim) > 0) for side in (-1, 1))
+    window = None if size == length else Window(outer, length, inner, start, size)
+    if start is None or split.window != (window if index == 1 else None):
+        return None
+    wide, narrow = Split(whole.shape, split.dims), Split(part.shape, split.dims, window)
+    if op.target is aten.slice.Tensor:
+        return Placement((wide,), (narrow,), lambda body, op, shards: shards[0])
+
+    def merge(body: Body, op: Op, shards: Sequence[Value]) -> Value:
+        return body.builder.trace(torch.where, body.kept_rows(narrow), shards[1], shards[0]) if window else shards[1]
+
+    return Placement((wide, narrow), (wide,), merge)
+
+
+def kept_rows(window: Sequence[int], device: torch.device) -> Tensor:
+    outer, length, inner, start, size = window
+    position = torch.arange(length, device=device).view(1, length, 1)
+    return ((position >= start) & (position < start + size)).expand(outer, length, inner).reshape(-1)
+
+
+def widened(tensor: Tensor, dims: Sequence[int], window: Sequence[int], shape: Shape) -> Tensor:
+    """The missing rows repeat their neighbours, so that they are valid labels and indices too."""
+    outer, length, inner, start, size = window
+    nearest = (torch.arange(length, device=tensor.device) - start).clamp(0, size - 1)
+    tensor = tensor.reshape(*tensor.shape[: dims[0]], outer, size, inner, *tensor.shape[dims[-1] + 1 :])
+    return tensor.index_select(dims[0] + 1, nearest).reshape(shape)
+
+
+def narrowed(tensor: Tensor, dims: Sequence[int], window: Sequence[int], shape: Shape) -> Tensor:
+    outer, length, inner, start, size = window
+    tensor = tensor.reshape(*tensor.shape[: dims[0]], outer, length, inner, *tensor.shape[dims[-1] + 1 :])
+    return tensor.narrow(dims[0] + 1, start, size).reshape(shape)

@@ -1,0 +1,61 @@
+"""The choice of rows for a graph's loops, which trades its peak against its time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from lowtide.graph.intrinsics import Loop
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.sizes import evaluate
+from lowtide.model.estimate import Model
+from lowtide.passes.context import Candidate
+
+# Matmul kernels work in tiles, and a shard that is no multiple of them wastes the rest.
+_TILE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    candidate: Candidate
+    rows: Mapping[Graph, int]  # by the loop's body
+    peak: int
+    seconds: float
+
+    def applied_to(self, graph: Graph) -> Graph:
+        loops = [op for op in graph.ops if isinstance(op.target, Loop)]
+        rows = {op: self.rows.get(op.target.body, op.target.rows) for op in loops}
+        changed = {op: [op.but(target=replace(op.target, rows=rows[op]))] for op in loops if rows[op] != op.target.rows}
+        return graph.replacing(changed) if changed else graph
+
+
+def settings(candidate: Candidate, model: Model, most_rows: int | None) -> list[Setting]:
+    """For each peak that can be reached, the fastest rows that reach it."""
+    estimate = candidate.estimate
+    choices: dict[Op, list[tuple[float, int, int]]] = {}
+    floor, fixed_seconds = 0, estimate.seconds
+    for op, live, scratch, time in zip(estimate.ops, estimate.live, estimate.scratch, estimate.times, strict=True):
+        if isinstance(op.target, Loop):
+            costs = {rows: model.loop(op, rows) for rows in _row_counts(op.target, model, most_rows)}
+            choices[op] = sorted((seconds, live - scratch + body, rows) for rows, (body, seconds) in costs.items())
+            fixed_seconds -= time
+        else:
+            floor = max(floor, live)
+    floor = max([floor, *(min(live for _, live, _ in each) for each in choices.values())])
+    found = {}
+    for cap in sorted({floor, *(live for each in choices.values() for _, live, _ in each if live > floor)}):
+        picks = {op: next(choice for choice in each if choice[1] <= cap) for op, each in choices.items()}
+        peak = estimate.held + max([floor, *(live for _, live, _ in picks.values())])
+        seconds = fixed_seconds + sum(time for time, _, _ in picks.values())
+        found[peak] = Setting(candidate, {op.target.body: rows for op, (_, _, rows) in picks.items()}, peak, seconds)
+    return list(found.values())
+
+
+def _row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
+    extent = max(1, evaluate(loop.extent, model.sizes))
+    counts = [base << shift for shift in range(extent.bit_length()) for base in (2, 3)]
+    exact = {-(-extent // count) for count in counts}
+    rows = {size if size < _TILE else -(-size // _TILE) * _TILE for size in exact}
+    if most_rows is None:
+        return rows
+    return {most_rows, *(size for size in rows if size < most_rows)} if isinstance(loop.extent, int) else {most_rows}

@@ -1,0 +1,63 @@
+"""A broadcast multiply followed by a sum is a matmul.
+
+contract:  sum(a[:, :, None] * b[None], 1)  =  a @ b
+"""
+
+from __future__ import annotations
+
+import string
+
+import torch
+from torch import Tensor
+
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_low_precision, reduced_dims
+from lowtide.passes.context import Context
+from lowtide.rewrites.batched import without_dims
+from lowtide.rewrites.sites import Replacement
+
+aten = torch.ops.aten
+
+
+def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
+    multiplication = graph.producer.get(op.args[0]) if op.target is aten.sum.dim_IntList else None
+    if multiplication is None or multiplication.target is not aten.mul.Tensor:
+        return None
+    product, result, pair = multiplication.result, op.result, multiplication.args
+    if not all(isinstance(x, Value) and x.dtype == result.dtype and graph.root(x) not in graph.written for x in pair):
+        return None
+    left, right = (_varying_dims(factor, product) for factor in pair)
+    summed = {dim for dim in reduced_dims(op) if product.shape[dim] != 1}
+    everything = {dim for dim, size in enumerate(product.shape) if size != 1}
+    is_matmul = left - right and right - left and summed & left & right and left | right == everything
+    if not is_matmul or not result.is_floating or product.numel == 0:
+        return None
+    if not is_low_precision(result) and _matmuls_are_approximate(result):
+        reason = "a float32 matmul may round to fewer bits here than the multiply and the sum do"
+        context.refuse("contract", reason, op.origin, 'torch.set_float32_matmul_precision("highest")')
+        return None
+
+    def letters(dims: set[int]) -> str:
+        return "".join(string.ascii_letters[dim] for dim in sorted(dims))
+
+    def compact(factor: Tensor, dims: set[int]) -> Tensor:
+        missing = product.rank - factor.dim()
+        return without_dims(factor, [dim for dim in range(factor.dim()) if dim + missing not in dims])
+
+    def matmul(first: Tensor, second: Tensor, shape: list[int]) -> Tensor:
+        equation = f"{letters(left)},{letters(right)}->{letters(everything - summed)}"
+        return torch.einsum(equation, compact(first, left), compact(second, right)).reshape(shape)
+
+    builder = context.builder(op.origin)
+    builder.define(result, builder.trace(matmul, *pair, list(result.shape)))
+    return Replacement(builder.ops, f"the product {product.describe(graph.sizes)} and its sum are one matmul")
+
+
+def _varying_dims(factor: Value, product: Value) -> set[int]:
+    missing = product.rank - factor.rank
+    return {dim + missing for dim, size in enumerate(factor.shape) if size != 1 and factor.stride[dim] != 0}
+
+
+def _matmuls_are_approximate(value: Value) -> bool:
+    backend = torch.backends.mkldnn if value.device.type == "cpu" else torch.backends.cuda
+    return value.dtype is torch.float32 and backend.matmul.fp32_precision not in ("ieee", "none")
