@@ -47,7 +47,7 @@ class Translator(nn.Module):
         """One window of the decoder."""
         decoded, state = self.decoder(self.word(known(previous)), state)
         scores = torch.einsum("tbw,sbw->tbs", decoded + self.position(positions), memory) / WIDTH**0.5
-        attention = scores.masked_fill(source.T == PAD, -torch.inf).softmax(-1)
+        attention = scores.masked_fill((source == PAD).T, -torch.inf).softmax(-1)
         hidden = self.mix(torch.cat([decoded, torch.einsum("tbs,sbw->tbw", attention, memory)], -1)).tanh()
 
         # A word is generated from the vocabulary, or copied from wherever the source has it.
