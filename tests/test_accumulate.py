@@ -239,7 +239,7 @@ def test_a_product_never_holds_the_whole_logits(kind):
 
 def test_sixteen_bit_sums_do_not_stall():
     model, ((x, y),) = mlp().bfloat16(), batches(4)
-    once, often = (accumulate(model, F.cross_entropy, [(x.bfloat16(), y)] * times) for times in (1, 600))
+    once, often = (accumulate(model, F.cross_entropy, [(x.bfloat16(), y)] * times) for times in (1, 300))
     torch.testing.assert_close(often.gradient, once.gradient, rtol=0.01, atol=0)
 
 

@@ -3,6 +3,7 @@
 import torch
 
 import lowtide
+from tests.test_accumulate import Cube
 
 
 def test_a_write_to_a_float64_scalar_is_kept():
@@ -15,3 +16,14 @@ def test_a_write_to_a_float64_scalar_is_kept():
     add(torch.ones(3))
     add(torch.ones(3))
     assert total == 6
+
+
+def test_a_second_derivative_through_a_custom_function():
+    @lowtide.apply_passes(executor="aten")
+    def curvature(x):
+        (slope,) = torch.autograd.grad((Cube.apply(x) + x * x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)[0]
+
+    x = torch.randn(5, requires_grad=True)
+    torch.testing.assert_close(curvature(x), 6 * x + 2)
+    assert "custom autograd.Function" in lowtide.explain(curvature, x).refusals[0].reason

@@ -4,33 +4,51 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 
 from lowtide.capture.backend import Backend
-from lowtide.compat.dynamo import settings_patcher
+from lowtide.capture.overrides import running_eagerly
+from lowtide.capture.second_order import REASON, SecondOrderError
+from lowtide.compat.dynamo import TRACING_ERRORS, settings_patcher
 from lowtide.options import Options
+from lowtide.report.record import Refusal, note_refusal
 
 _serial = itertools.count()
 
 
 def compile_callable(function: Callable[..., Any], options: Options, *, whole: bool = False) -> Callable[..., Any]:
     """With `whole`, a graph break is an error."""
-    compiled = torch.compile(_own_entry(function), backend=Backend(options), fullgraph=whole)
+    entry = _own_entry(function)
+    compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
     apply_settings = settings_patcher()
 
     def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
         restore = apply_settings()
         try:
             return compiled(*args, **kwargs)
+        except TRACING_ERRORS as error:
+            cause = getattr(error, "inner_exception", None)
+            if whole or not isinstance(cause, SecondOrderError) or cause.code is not entry.__code__:
+                raise
+            compiled = partial(_run_eagerly, function)  # nothing has run yet
+            return compiled(*args, **kwargs)
         finally:
             restore()
 
     return run
+
+
+def _run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    note_refusal(Refusal("capture", REASON, hint="write it with plain operators"))
+    with running_eagerly():
+        return function(*args, **kwargs)
 
 
 def _own_entry(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import fx
 from torch._dynamo import config
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.symbolic_convert import InstructionTranslator
 
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
@@ -37,6 +39,14 @@ def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:
         return None
     frame = cause.user_stack[-1] if cause.user_stack else None
     return cause.reason.strip().partition("\n")[0], f"{frame.filename}:{frame.lineno}" if frame else ""
+
+
+def is_custom_function(node: fx.Node) -> bool:
+    return getattr(node.target, "__name__", None) == "autograd_function_apply"
+
+
+def code_being_traced() -> CodeType:
+    return InstructionTranslator.current_tx().f_code
 
 
 def is_torch_compiled(target: Any) -> bool:

@@ -51,7 +51,7 @@ class WholeOrEager:
                 self._compiled(*args)
                 return
             except TRACING_ERRORS as error:  # raised before anything has run
-                obstacle = error
+                obstacle = getattr(error, "inner_exception", error)
         with running_eagerly():
             self._function(*args)
         if obstacle is not None:  # only now is it known not to be an error in the user's code
