@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from lowtide.options import Options
 from lowtide.passes.context import Pass
 from lowtide.passes.defer_output import defer_output
+from lowtide.passes.factors import keep_factors
+from lowtide.passes.offload import offload
 from lowtide.passes.recompute.tiers import recompute
 from lowtide.passes.reuse import reuse
+from lowtide.passes.schedule import schedule
 from lowtide.passes.shard.propose import shard, shard_losses
+from lowtide.passes.stream.propose import stream
 from lowtide.rewrites.accumulate import accumulate
+from lowtide.rewrites.chains import fuse_chain
 from lowtide.rewrites.contract import contract
 from lowtide.rewrites.fold import fold_broadcast, fold_gradient
 from lowtide.rewrites.sites import everywhere
@@ -38,15 +43,20 @@ EARLY: tuple[Stage, ...] = (
 
 # Trades of time for memory. Every proposal joins the pool that the budget chooses from.
 BRANCHING: tuple[Stage, ...] = (
+    Stage("stream", stream),
     Stage("shard", shard_losses, forced=True),
     Stage("shard", shard),
     Stage("shard", shard),
     Stage("recompute", recompute),
     Stage("shard", shard),
+    Stage("keep_factors", keep_factors),
 )
 
 # Orders and writes in place, taken like the early stages. They finish each candidate before it is judged.
 LATE: tuple[Stage, ...] = (
     Stage("accumulate", accumulate),
+    Stage("fuse_chain", fuse_chain),
+    Stage("schedule", schedule),
+    Stage("offload", offload),
     Stage("reuse", reuse),
 )

@@ -14,8 +14,11 @@ from lowtide.capture.joint import read_joint
 from lowtide.capture.labels import DECOMPOSITIONS
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.program import Program
+from lowtide.capture.scalars import compile_around_scalars
+from lowtide.capture.second_order import require_exact_second_order
 from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
 from lowtide.compat.dynamo import graph_break_of
+from lowtide.compat.dynamo_graphs import attached_refusals
 from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
 from lowtide.errors import survive, warn_once
 from lowtide.graph.from_fx import UnsupportedGraphError
@@ -43,6 +46,10 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return flatten_list_inputs(module, inputs, self)
+        return compile_around_scalars(module, inputs, self._compile_tensors)
+
+    def _compile_tensors(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        require_exact_second_order(module)
         options = _runnable_here(in_effect(self.options), inputs)
         try:
             with progress("lowtide: tracing"):
@@ -72,7 +79,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         if generates:
             traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
         returns = traced.returns if traced.needs_autograd else None
-        program = Program(read_joint(traced.module, returns), returns, options, _graph_breaks(module))
+        refusals = [*_graph_breaks(module), *attached_refusals(module.graph)]
+        program = Program(read_joint(traced.module, returns), returns, options, refusals)
         return _callable(program, traced)
 
 

@@ -14,13 +14,10 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.source import CallMethodItemSource
 from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import OutputType, TensorAlias
 from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_simplified
-from torch.fx.passes._tensorify_python_scalars import tensorify_python_scalars
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from lowtide.compat.inductor import inductor_settings
 
@@ -84,8 +81,6 @@ def traced_jointly(
         stack.enter_context(compiled_autograd._disable())
         state = create_aot_state(stack, function, fakes, descriptions, config, fake_mode, shape_env)
         captured = aot_stage1_graph_capture(state, function)
-        if shape_env is not None:
-            _tensorify(captured.graph_module, shape_env, fake_mode)
         metadata = state.fw_metadata
         obstacle = None
         if captured.maybe_subclass_meta is not None:
@@ -100,24 +95,6 @@ def traced_jointly(
             captured.graph_module, state.needs_autograd, _returns(metadata), fake_mode, obstacle,
             state, captured.wrappers, lifted,
         )  # fmt: skip
-
-
-def _tensorify(module: fx.GraphModule, shape_env: Any, fake_mode: Any) -> None:
-    """Turn arithmetic on Python floats into tensor ops, and have Dynamo specialise the floats that are left.
-
-    A float64 input with no dimensions has a float's symbol too. Specialising that would drop writes to the tensor.
-    """
-    values = [node.meta.get("val") for node in module.graph.nodes]
-    read = {symbol for value in values if isinstance(value, torch.SymFloat) for symbol in value.node._expr.free_symbols}
-    hidden = {
-        symbol: shape_env.backed_var_to_val.pop(symbol)
-        for symbol, sources in shape_env.var_to_sources.items()
-        if symbol_is_type(symbol, SymT.FLOAT) and symbol not in read and isinstance(sources[0], CallMethodItemSource)
-    }
-    try:
-        tensorify_python_scalars(module, shape_env, fake_mode)
-    finally:
-        shape_env.backed_var_to_val.update(hidden)
 
 
 def _returns(metadata: Any) -> Returns:

@@ -6,11 +6,22 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
+from lowtide.execute import host
 from lowtide.execute.codegen import Code, Runnable, Step
 from lowtide.execute.intrinsics import add_product, loop_runner, random_state, replayer
 from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
-from lowtide.graph.intrinsics import ADD_PRODUCT, ROWS, Constant, Loop, OnDemand, RandomState, Replay, is_fence
+from lowtide.graph.intrinsics import (
+    ADD_PRODUCT,
+    ROWS,
+    Constant,
+    Loop,
+    OnDemand,
+    RandomState,
+    Replay,
+    Transfer,
+    is_fence,
+)
 from lowtide.graph.ir import Graph, Op, Value, map_leaves
 from lowtide.graph.segments import Segment, donations, segmented, views_for
 from lowtide.graph.sizes import is_symbolic, plain
@@ -46,6 +57,8 @@ def _step(op: Op, options: Options) -> Op | Step:
         return Step(on_demand_runner(body, op.result, target.exposed), op.args, op.values)
     if isinstance(target, Constant):
         return op.but(target=lambda: target.tensor)
+    if isinstance(target, Transfer):
+        return op.but(target=getattr(host, target.name))
     if isinstance(target, RandomState):
         return op.but(target=partial(random_state, target.device))
     if isinstance(target, Replay):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lowtide.graph.intrinsics import ADD_PRODUCT, Constant, OnDemand
+from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -35,7 +35,7 @@ _REDUCTIONS = {
 
 def allocates(op: Op) -> bool:
     """Whether its results are new memory."""
-    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand))
+    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand)) and op.target is not EVICT
 
 
 def is_pointwise(op: Op) -> bool:
@@ -71,6 +71,14 @@ def is_plain_add(op: Op) -> bool:
     if op.target is not aten.add.Tensor or op.named["alpha"] != 1:
         return False
     return all(isinstance(x, Value) and (x.shape, x.dtype) == (op.result.shape, op.result.dtype) for x in op.args)
+
+
+def is_fetch(op: Op) -> bool:
+    return str(op.target) == "lowtide.fetch.default"
+
+
+def is_eviction(op: Op) -> bool:
+    return str(op.target) == "lowtide.evict.default"
 
 
 def is_zeros(graph: Graph, value: object) -> bool:

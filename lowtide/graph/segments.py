@@ -84,6 +84,8 @@ def _gains_from_fusion(run: list[Op]) -> bool:
     """Whether it is worth a compilation, which takes seconds."""
     if any(isinstance(op.target, HigherOrderOperator) for op in run):
         return True
+    if all(value.numel == 1 and value.device.type == "cpu" for op in run for value in (*op.operands, *op.values)):
+        return False  # such as an optimizer's bias corrections
     fusible = [op for op in run if not is_product(op) and op.name not in FACTORIES and not op.writes]
     if len(fusible) == 1 and not any(op.writes or op.name in FACTORIES for op in run):
         return False

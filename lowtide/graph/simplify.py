@@ -8,7 +8,7 @@ import torch
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import CUT, OnDemand, is_fence
-from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
+from lowtide.graph.ir import Graph, Op, Value, call, leaves, substitute
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ def without_dead_code(graph: Graph) -> Graph:
 
 def simplified(graph: Graph) -> Graph:
     """Drop identities and merge equal calls, except where the user could tell by aliasing."""
-    graph = without_dead_code(graph)
+    graph = without_dead_code(_without_copies(graph))
     visible = set(escaping(graph))
     visible_roots = set(map(graph.root, visible))
     renamed: dict[Value, Value] = {}
@@ -59,6 +59,33 @@ def escaping(graph: Graph) -> list[Value]:
     """The values that the caller receives, from forward or from backward, and those that an output on demand holds."""
     holders = [op for op in graph.ops if op.target is CUT or isinstance(op.target, OnDemand)]
     return [*(value for op in holders for value in op.operands), *graph.returned]
+
+
+def _without_copies(graph: Graph) -> Graph:
+    """A traced `backward()` copies every gradient into a tensor of the same layout, to be sure of owning it."""
+    if any(op.target is CUT for op in graph.ops):
+        return graph  # the caller may change an input or an output between forward and backward
+    visible, aliases = set(map(graph.root, escaping(graph))), {}
+    owners: dict[Value, Value] = {}
+    for op in (op for op in graph.ops if op.target in (aten.copy.default, aten.clone.default)):
+        source, copy = op.args[op.target is aten.copy.default], op.result
+        if not isinstance(source, Value) or (source.shape, source.dtype, source.device) != (
+            copy.shape,
+            copy.dtype,
+            copy.device,
+        ):
+            continue
+        root = owners.get(graph.root(source), graph.root(source))
+        if not source.has_strides(copy.stride) or root in graph.written or copy in graph.written:
+            continue
+        if copy in visible:
+            maker = graph.producer.get(root)
+            if root in visible or maker is None or not isinstance(maker.target, OpOverload) or root.numel != copy.numel:
+                continue
+            visible.add(root)
+        owners[copy] = root
+        aliases[op] = [call(aten.alias.default, source, result=copy)]
+    return graph.replacing(aliases) if aliases else graph
 
 
 def _is_identity(op: Op) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from lowtide.graph.intrinsics import CUT, ROWS, Loop
+from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
@@ -122,7 +122,8 @@ class Model:
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
-        held = sum(value.nbytes(sizes) for value in graph.inputs)
+        homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
+        held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
         return Estimate([kernel.op for kernel in kernels], scratch, times, lifetimes, held)
 
 

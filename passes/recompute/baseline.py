@@ -15,7 +15,7 @@ from lowtide.passes.recompute.repeat import with_repeats
 def partitioned(graph: Graph, context: Context) -> Graph:
     """Repeat what the user checkpointed, and what generated kernels can repeat at no cost."""
     checkpointed = any(op.checkpointed for op in graph.ops)
-    if cut_of(graph) is None and not checkpointed:
+    if cut_of(graph) is None and not checkpointed and not any(op.origin.backward for op in graph.ops):
         return graph
     graph, boundary = with_boundary(graph, context.model)
     if checkpointed:

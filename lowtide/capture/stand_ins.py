@@ -1,0 +1,92 @@
+"""Code that Dynamo traces in place of calls that it cannot, or not without freezing a number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowtide.capture.offload import EagerMoves, step_offloaded
+from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, note_step
+
+
+def step_with_hooks(step: Callable[..., Any], moves_state: bool, /, *args: Any, **kwargs: Any) -> Any:
+    optimizer = args[0]
+    for hook in hooks_before_step(optimizer):
+        if not isinstance(hook, EagerMoves) and (replaced := hook(optimizer, args, kwargs)) is not None:
+            args, kwargs = replaced
+    result = step_offloaded(step, *args, **kwargs) if moves_state else step(*args, **kwargs)
+    for hook in hooks_after_step(optimizer):
+        if not isinstance(hook, EagerMoves):
+            hook(optimizer, args, kwargs)
+    return result
+
+
+def step_in_grad_mode(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+        return step(optimizer, *args, **kwargs)
+
+
+def step_and_note(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    note_step(optimizer)
+    return step(optimizer, *args, **kwargs)
+
+
+def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if set_to_none:  # without a look at it, which would cost a compilation when that changes
+                parameter.grad = None
+            elif parameter.grad is not None:
+                if parameter.grad.requires_grad:
+                    parameter.grad = parameter.grad.detach()
+                parameter.grad.zero_()
+
+
+def widened(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.double() for tensor in tensors]
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def vector_norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.linalg.vector_norm(tensor, ord, dtype=dtype)
+
+
+def _add(input: Tensor, other: Tensor, *, alpha: Any) -> Tensor:
+    return other * alpha
+
+
+def _sub(input: Tensor, other: Tensor, *, alpha: Any) -> Tensor:
+    return other * -alpha
+
+
+def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any) -> Tensor:
+    return tensor1 * value * tensor2
+
+
+def _addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any) -> Tensor:
+    return tensor1 * value / tensor2
+
+
+def _lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return (end - input) * weight
+
+
+# The term that each operator adds to its first operand. The parameters have ATen's names, and the scale is last.
+SCALED: dict[str, Callable[..., Tensor]] = {
+    "add": _add,
+    "sub": _sub,
+    "addcmul": _addcmul,
+    "addcdiv": _addcdiv,
+    "lerp": _lerp,
+}
+
+# The foreach operators that the tensor method of the same name does not match.
+FOREACH_METHODS = {"maximum": "clamp_min", "minimum": "clamp_max"}

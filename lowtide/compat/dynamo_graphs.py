@@ -1,0 +1,48 @@
+"""What Dynamo attaches to its graphs, and AOTAutograd expects to find on an edited copy of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from lowtide.report.record import Refusal
+
+
+def attach_refusal(graph: Graph, refusal: Refusal) -> None:
+    """Something that the front end left alone while tracing, for `explain` to report whenever the graph runs."""
+    vars(graph).setdefault("_lowtide_refusals", {})[refusal] = None
+
+
+def attached_refusals(graph: Graph) -> list[Refusal]:
+    return list(vars(graph).get("_lowtide_refusals", ()))
+
+
+def is_boxed_number(node: Node) -> bool:
+    """Is this input a Python number, which the frame passes as a tensor?"""
+    return node.op == "placeholder" and getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
+def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
+    copy = graph.node_copy(node, operand)
+    if hasattr(node, "_dynamo_source"):
+        copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    return copy
+
+
+def new_input(graph: Graph, name: str) -> Node:
+    node = graph.placeholder(name)
+    node._dynamo_source = None  # type: ignore[attr-defined]
+    return node
+
+
+def module_like(module: GraphModule, graph: Graph) -> GraphModule:
+    copy = GraphModule(module, graph)
+    for refusal in attached_refusals(module.graph):
+        attach_refusal(copy.graph, refusal)
+    copy.meta = dict(module.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        if hasattr(module, name):
+            setattr(copy, name, getattr(module, name))
+    return copy

@@ -1,0 +1,37 @@
+"""The private attributes by which optimizers, their hooks and their schedulers find each other."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+stock = importlib.import_module("torch.optim.optimizer")  # `torch.optim` deletes the attribute
+
+
+class SchedulerAware:
+    """A `step` that calls `note_step` itself, so that a scheduler leaves it in place."""
+
+    _wrapped_by_lr_sched = True
+
+
+def note_step(optimizer: Any) -> None:
+    """Without this, a scheduler warns that it was stepped first."""
+    optimizer._opt_called = True
+
+
+def without_schedulers_wrapper(optimizer: Optimizer) -> Callable[..., Any] | None:
+    """The `step` that the instance has of its own, unless all that it adds is `note_step`."""
+    step = vars(optimizer).get("step")
+    only_notes = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return None if only_notes else step
+
+
+def hooks_before_step(optimizer: Optimizer) -> tuple[Any, ...]:
+    return *stock._global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()
+
+
+def hooks_after_step(optimizer: Optimizer) -> tuple[Any, ...]:
+    return *optimizer._optimizer_step_post_hooks.values(), *stock._global_optimizer_post_hooks.values()

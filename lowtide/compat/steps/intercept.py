@@ -1,0 +1,114 @@
+"""Wrappers around Dynamo's methods that are inert outside our own calls."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from torch._dynamo import error_on_graph_break
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError, Unsupported, UserError, unimplemented
+from torch._dynamo.source import GlobalSource
+from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, VariableTracker
+
+Arguments = list[Any]
+Keywords = dict[str, Any]
+Interceptor = Callable[..., Any]
+T = TypeVar("T")
+
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+class _Thread(threading.local):
+    active = False
+    offload = False
+
+
+_thread = _Thread()
+
+
+class UntraceableError(Exception):
+    """Dynamo could not make one graph of a call, none of which has run. `source` is the user's file and line."""
+
+    def __init__(self, reason: str, source: str) -> None:
+        super().__init__(reason)
+        self.source = source
+
+
+@contextmanager
+def tracing_steps(*, offload: bool = False) -> Iterator[None]:
+    outer = _thread.active, _thread.offload
+    _thread.active, _thread.offload = True, offload
+    try:
+        yield
+    finally:
+        _thread.active, _thread.offload = outer
+
+
+def wants_offload() -> bool:
+    return _thread.offload
+
+
+@contextmanager
+def as_one_graph() -> Iterator[None]:
+    try:
+        with error_on_graph_break(True):
+            yield
+    except (Unsupported, UserError, TorchRuntimeError, FailOnRecompileLimitHit) as error:
+        frames = [frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(_OURS)]
+        source = f"{os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        raise UntraceableError(str(error).strip().partition("\n")[0], source) from error
+
+
+def intercepts(owner: Any, name: str) -> Callable[[Interceptor], Interceptor]:
+    """Route calls of `owner.name` through the decorated function, which gets the original as its first argument."""
+
+    def install(interceptor: Interceptor) -> Interceptor:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            return interceptor(original, *args, **kwargs) if _thread.active else original(*args, **kwargs)
+
+        setattr(owner, name, dispatch)
+        return interceptor
+
+    return install
+
+
+def notes(holder: Any, kind: type[T]) -> T:
+    """Our own record of type `kind` on one of Dynamo's objects, which lives as long as that object."""
+    table = vars(holder).setdefault("_lowtide_notes", {})
+    if kind not in table:
+        table[kind] = kind()
+    return table[kind]
+
+
+def inline(tx: Any, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> VariableTracker:
+    return tx.inline_user_function_return(UserFunctionVariable(function), args, kwargs)  # type: ignore[arg-type]
+
+
+def held(tx: Any, value: Any) -> VariableTracker:
+    """A variable for an object that the frame does not name, but that its guards and its epilogue can reach."""
+    return VariableTracker.build(tx, value, GlobalSource(tx.output.install_global_by_id("__lowtide", value)))
+
+
+def python_object(variable: Any) -> Any:
+    """The object that a variable stands for, or None. It adds no guard."""
+    if isinstance(variable, LazyVariableTracker) and not variable.is_realized():
+        return variable.peek_value()
+    return vars(variable.unwrap()).get("value") if variable is not None else None
+
+
+def python_function(variable: Any) -> tuple[Any, list[Any]]:
+    """The function that calling `variable` runs, and the `self` that it is bound to, if any."""
+    fields = vars(variable.realize())
+    function = next((fields[name] for name in ("fn", "wrapper_obj", "value") if name in fields), None)
+    return function, [fields[name] for name in ("obj", "self_obj") if name in fields]
+
+
+def end_graph(reason: str, hint: str) -> NoReturn:
+    unimplemented(gb_type=reason, context="", explanation=reason, hints=[hint])

@@ -1,0 +1,68 @@
+"""Transfers of offloaded state, split so that they overlap with compute.
+
+x = fetch(home)          ->   x = arrive(start(home), home)    each one starts an update early
+copy_(home, evict(y))    ->   store(home, y)                   and a last op waits for all of them
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from lowtide.graph.intrinsics import ARRIVE, DRAIN, EVICT, FETCH, STORE, is_fence
+from lowtide.graph.ir import Graph, Op, call
+from lowtide.graph.kinds import is_eviction, is_fetch
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import without_dead_code
+from lowtide.passes.context import Candidate, Context, Proposal
+from lowtide.report.record import Rewrite
+from lowtide.report.units import size_text
+
+aten = torch.ops.aten
+
+
+def offload(candidate: Candidate, context: Context) -> Iterator[Proposal]:
+    graph = candidate.graph
+    if leaving := [op for op in graph.ops if is_eviction(op)]:
+        nbytes = sum(graph.nbytes(op.result) for op in leaving)
+        graph = _overlapped(without_dead_code(graph.but(ops=[new for op in graph.ops for new in _lowered(graph, op)])))
+        stored = [op for op in graph.ops if op.target is STORE]
+        devices = dict.fromkeys(op.args[1].device for op in stored)
+        drains = [Op(DRAIN, (device,), {}, ()) for device in devices]
+        detail = f"keeps {size_text(nbytes)} of state on the host between updates"
+        yield Proposal(graph.but(ops=[*graph.ops, *drains]), [Rewrite("offload", detail, leaving[0].origin.source)])
+
+
+def _lowered(graph: Graph, op: Op) -> list[Op]:
+    if is_fetch(op):
+        start = call(FETCH, *op.args, result=op.result.like())
+        return [start, call(ARRIVE, start.result, op.args[0], result=op.result)]
+    if is_eviction(op):
+        return [op.but(target=EVICT)]
+    if op.target is aten.copy_.default and (source := graph.producer.get(op.args[1])) and is_eviction(source):
+        return [op.but(target=STORE, args=(op.args[0], source.args[0]))]
+    return [op]
+
+
+def _overlapped(graph: Graph) -> Graph:
+    """Each update's fetches start when the previous one's arrive, and its stores wait until its chain has ended."""
+    wish: list[Op] = []
+    leaving: list[Op] = []
+    arriving: list[list[Op]] = [[]]  # one list for each update
+    for op in graph.ops:
+        if op.target is ARRIVE:
+            arriving[-1].append(op)
+        elif is_fence(op) and arriving[-1]:
+            arriving.append([])
+    ahead = {this[0]: after for this, after in zip(arriving, arriving[1:], strict=False)}
+    for op in graph.ops:
+        if op.target in (STORE, EVICT):
+            leaving.append(op)
+            continue
+        wish += [graph.producer[each.args[0]] for each in ahead.get(op, ())]
+        wish.append(op)
+        if is_fence(op):
+            wish += leaving
+            leaving.clear()
+    return ordered(graph, [*wish, *leaving])
