@@ -72,13 +72,14 @@ class _Run:
         torch.manual_seed(0)
 
         def converted(tensor: Tensor) -> Tensor:
-            if tensor.is_floating_point():  # through the program's own type, so that the float64 run has its numbers
-                tensor.data = _cast(_cast(tensor.data, getattr(torch, program.dtype)), dtype)
-            return tensor
+            if not tensor.is_floating_point():
+                return tensor
+            rounded = _cast(tensor.detach(), getattr(torch, program.dtype))  # the float64 run gets the same numbers
+            return _cast(rounded, dtype).detach().requires_grad_(tensor.requires_grad)
 
         self.model, self.step = scope["Model"](), scope["step"]
         for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
-            converted(tensor)
+            tensor.data = converted(tensor)
         self.calls = [[tuple(map(converted, scope["batch"](size))) for size in rows] for rows in program.rows]
         self.compiles_model = program.compiles_model
         if self.compiles_model:
