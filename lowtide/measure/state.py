@@ -21,6 +21,7 @@ from lowtide.compat import torchscript
 from lowtide.measure.reference import widen_in_place
 
 _LIBRARIES = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
+_SYSTEM = sys.stdlib_module_names - {"types", "argparse", "collections"}  # these three make plain containers
 _NUMBERS = (bool, int, float)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
@@ -180,10 +181,9 @@ def _has_attributes(value: Any) -> bool:
     if isinstance(value, (Tensor, type, ModuleType)) or not hasattr(value, "__dict__"):
         return False
     # Compilers' caches must outlive a restore; a logger, a file or a thread is no part of the training state.
-    package = type(value).__module__.partition(".")[0]
-    return isinstance(value, (nn.Module, torch.optim.Optimizer)) or not (
-        package == "lowtide" or package in sys.stdlib_module_names - {"types", "argparse", "collections"}
-    )
+    home = type(value).__module__
+    is_machinery = home.startswith(("lowtide.", "torch._", "torch.fx.")) or home.partition(".")[0] in _SYSTEM
+    return isinstance(value, (nn.Module, torch.optim.Optimizer)) or not is_machinery
 
 
 def _is_users(function: Any) -> bool:
