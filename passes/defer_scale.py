@@ -28,19 +28,25 @@ def loss_tangent(graph: Graph) -> Value | None:
     return scalars[0] if len(scalars) == 1 else None
 
 
-def defer_scale(graph: Graph, scale: Value, wanted: Collection[Op], context: Context) -> Graph | None:
-    """The graph in which the `wanted` ops no longer wait for `scale`, as far as they are linear in it."""
+def defer_scale(
+    graph: Graph, scale: Value, wanted: Collection[Op], context: Context, unscaled: dict[Value, Value] | None = None
+) -> Graph | None:
+    """The graph in which the `wanted` ops no longer wait for `scale`, as far as they are linear in it.
+
+    `unscaled` is told what stands for each value that was proportional to `scale`.
+    """
     if not context.options.allows("defer_scale"):
         return None
     linear = _linear_in(graph, scale, {*wanted, *graph.ancestors(value for op in wanted for value in op.operands)})
     if not any(op in linear for op in wanted):
         return None
     if any(value.dtype is torch.float16 for op in linear for value in op.values):
-        reason = "float16 gradients underflow without their scale, so each piece is computed again in backward"
+        reason = "float16 gradients underflow without their scale, so backward cannot run before it is known"
         context.refuse("defer_scale", reason, next(op for op in linear if op in wanted).origin, "bfloat16 is faster")
         return None
     one = scale.like(name="one")
-    unscaled = {scale: one}
+    unscaled = {} if unscaled is None else unscaled
+    unscaled[scale] = one
     start = call(aten.full.default, list(scale.shape), 1, dtype=scale.dtype, device=scale.device, result=one)
     cut = cut_of(graph)
     is_tangent = cut is not None and scale in cut.values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import is_low_precision, reduced_dims
+from lowtide.graph.kinds import reduced_dims
 from lowtide.passes.context import Context
 from lowtide.rewrites.batched import without_dims
 from lowtide.rewrites.sites import Replacement
@@ -32,7 +32,9 @@ def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
     is_matmul = left - right and right - left and summed & left & right and left | right == everything
     if not is_matmul or not result.is_floating or product.numel == 0:
         return None
-    if not is_low_precision(result) and _matmuls_are_approximate(result):
+    # A CPU sums in a cascade, which is more accurate than its float32 matmul and far slower than its float64 one.
+    dtype = torch.float64 if (result.dtype, result.device.type) == (torch.float32, "cpu") else result.dtype
+    if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         reason = "a float32 matmul may round to fewer bits here than the multiply and the sum do"
         context.refuse("contract", reason, op.origin, 'torch.set_float32_matmul_precision("highest")')
         return None
@@ -42,11 +44,11 @@ def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
 
     def compact(factor: Tensor, dims: set[int]) -> Tensor:
         missing = product.rank - factor.dim()
-        return without_dims(factor, [dim for dim in range(factor.dim()) if dim + missing not in dims])
+        return without_dims(factor, [dim for dim in range(factor.dim()) if dim + missing not in dims]).to(dtype)
 
     def matmul(first: Tensor, second: Tensor, shape: list[int]) -> Tensor:
         equation = f"{letters(left)},{letters(right)}->{letters(everything - summed)}"
-        return torch.einsum(equation, compact(first, left), compact(second, right)).reshape(shape)
+        return torch.einsum(equation, compact(first, left), compact(second, right)).to(result.dtype).reshape(shape)
 
     builder = context.builder(op.origin)
     builder.define(result, builder.trace(matmul, *pair, list(result.shape)))
@@ -56,8 +58,3 @@ def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
 def _varying_dims(factor: Value, product: Value) -> set[int]:
     missing = product.rank - factor.rank
     return {dim + missing for dim, size in enumerate(factor.shape) if size != 1 and factor.stride[dim] != 0}
-
-
-def _matmuls_are_approximate(value: Value) -> bool:
-    backend = torch.backends.mkldnn if value.device.type == "cpu" else torch.backends.cuda
-    return value.dtype is torch.float32 and backend.matmul.fp32_precision not in ("ieee", "none")

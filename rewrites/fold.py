@@ -6,7 +6,7 @@ fold_gradient:   sum(bmm(a, b), batch dims) =  a @ b, with the samples folded in
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -55,7 +55,9 @@ def fold_gradient(graph: Graph, op: Op, context: Context) -> Replacement | None:
     matrix_dims = [dim - per_sample.rank for dim in dims if dim >= len(batch)]
 
     def total(parts: list[Tensor], shape: list[int]) -> Tensor:
-        whole = sum((part.to(result.dtype) for part in parts[1:]), parts[0].to(result.dtype))
+        parts = [part.to(result.dtype) for part in parts]
+        parts = [part if term.factor == 1 else part * term.factor for part, term in zip(parts, terms, strict=True)]
+        whole = sum(parts[1:], parts[0])
         return (whole.sum(matrix_dims) if matrix_dims else whole).reshape(shape)
 
     builder.define(result, builder.trace(total, folded, list(result.shape)))
@@ -67,6 +69,7 @@ class _Product:
     left: Matrices
     right: Matrices
     dtype: torch.dtype | None
+    factor: float = 1
 
 
 def _products(graph: Graph, value: Value, transposed: bool) -> list[_Product] | None:
@@ -76,6 +79,9 @@ def _products(graph: Graph, value: Value, transposed: bool) -> list[_Product] | 
         return None
     if swaps_last_two(op) or regroups_batch(op) or is_cast(op):
         return _products(graph, op.args[0], transposed != swaps_last_two(op))
+    if op.name == "mul" and len(op.operands) == 1 and isinstance(op.args[1], (int, float)):
+        terms = _products(graph, op.args[0], transposed)
+        return terms and [replace(term, factor=term.factor * op.args[1]) for term in terms]
     if is_plain_add(op):
         first, second = (_products(graph, term, transposed) for term in op.args)
         return first + second if first and second else None

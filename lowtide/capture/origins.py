@@ -13,7 +13,7 @@ from lowtide.graph.ir import Origin
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?!File ")(?P<code>[^\n]*))?')
 _NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
-_PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|_modules\['|'\]")
+_PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|__closure__\[\d+\]\.cell_contents\.?|_modules\['|'\]")
 
 
 def origin_of(node: fx.Node) -> Origin:

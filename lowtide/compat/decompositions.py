@@ -20,3 +20,8 @@ _BEYOND_CORE = [
 @cache
 def composite_definitions() -> dict[Any, Callable[..., Any]]:
     return {**dict(core_aten_decompositions().items()), **get_decompositions(_BEYOND_CORE)}
+
+
+def reduced_losses() -> dict[Any, Callable[..., Any]]:
+    """ATen's kernels for these return a scalar that keeps the memory of all the elementwise losses."""
+    return get_decompositions([aten.mse_loss, aten.smooth_l1_loss, aten.huber_loss, aten.soft_margin_loss])

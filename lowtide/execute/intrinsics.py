@@ -37,7 +37,7 @@ def _allocate(value: Value, kind: LoopResult, sizes: Sizes) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if total.is_cuda:  # cuBLAS multiplies in 16 bits and adds in 32
+    if total.is_cuda and total.dtype is torch.float32:  # cuBLAS multiplies in 16 bits and adds in 32
         add: Any = torch.addmm if total.dim() == 2 else torch.baddbmm
         return add(total, left, right, out_dtype=total.dtype, out=total)
     return (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left.to(total.dtype), right.to(total.dtype))

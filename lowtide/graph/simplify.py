@@ -9,11 +9,13 @@ import torch
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import CUT, OnDemand, is_fence
 from lowtide.graph.ir import Graph, Op, Value, call, leaves, substitute
+from lowtide.graph.sizes import dense_strides
 
 aten = torch.ops.aten
 
 _IDENTITIES = {aten.alias.default, aten.detach.default}
 _IDENTITIES_AT_SAME_SHAPE = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
+_FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None, "new_zeros": 0, "new_ones": 1, "new_full": None}
 _UNINITIALISED = ("empty", "new_empty")
 
 
@@ -39,7 +41,7 @@ def simplified(graph: Graph) -> Graph:
     seen: dict[Any, Op] = {}
     kept = []
     for original in graph.ops:
-        op = original.reading(renamed)
+        op = _without_template(original.reading(renamed))
         if _is_identity(op) and op.result not in visible:
             renamed[op.result] = op.args[0]
             continue
@@ -86,6 +88,17 @@ def _without_copies(graph: Graph) -> Graph:
         owners[copy] = root
         aliases[op] = [call(aten.alias.default, source, result=copy)]
     return graph.replacing(aliases) if aliases else graph
+
+
+def _without_template(op: Op) -> Op:
+    """`ones_like(loss)` does not need the loss, and nothing should wait for it on that account."""
+    if op.name not in _FILLS or not isinstance(op.target, OpOverload):
+        return op
+    result, fill = op.result, op.named.get("fill_value", _FILLS[op.name])
+    if isinstance(fill, Value) or not result.has_strides(dense_strides(result.shape)):
+        return op
+    options = {"dtype": result.dtype, "device": result.device}
+    return op.but(target=aten.full.default, args=(list(result.shape), fill), kwargs=options)
 
 
 def _is_identity(op: Op) -> bool:

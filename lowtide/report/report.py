@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from lowtide.graph.intrinsics import CUT
-from lowtide.model.estimate import Estimate
 from lowtide.passes.search import Plan
 from lowtide.report.record import Recording, Refusal, Rewrite
+from lowtide.report.step import peaks_in_step
 from lowtide.report.tensors import LiveTensor, tensors_at_peak
 from lowtide.report.units import size_text
 
@@ -35,13 +34,14 @@ class Report:
         plans = [plan for plan, _ in recording.runs]
         inputs = {each.storage: each for _, given in recording.runs for each in given if not each.is_computed}
         held = sum(each.nbytes for each in inputs.values())
-        before, after = _peaks([plan.before for plan in plans]), _peaks([plan.estimate for plan in plans])
+        offloaded = sum(plan.before.held - plan.estimate.held for plan in plans)
+        before, after = peaks_in_step(recording, rewritten=False), peaks_in_step(recording, rewritten=True)
         highest = plans[after.index(max(after))] if plans else None
         seconds_before = sum(plan.before.seconds for plan in plans)
         return cls(
             peak_before=held + max(before, default=0),
-            peak_after=held + max(after, default=0),
-            held=held,
+            peak_after=held - offloaded + max(after, default=0),
+            held=held - offloaded,
             slowdown=sum(plan.estimate.seconds for plan in plans) / seconds_before if plans else 1.0,
             rewrites=[rewrite for plan in dict.fromkeys(plans) for rewrite in plan.rewrites],
             refusals=list(dict.fromkeys([*recording.refusals, *(each for plan in plans for each in plan.refusals)])),
@@ -71,32 +71,6 @@ class Report:
             for label, peak, time in (("before", self.peak_before, 1), ("after", self.peak_after, self.slowdown))
         ]
         return _table(rows, ["predicted", "peak", "above weights, state and inputs", "time"])
-
-
-def _peaks(estimates: Sequence[Estimate]) -> list[int]:
-    """Each graph's peak within the step, where forwards run in order and backwards in reverse."""
-    peaks = []
-    for index, estimate in enumerate(estimates):
-        saved = sum(map(_left_by_forward, estimates[:index]))
-        gradients = sum(_left_by_backward(later) for later in estimates[index + 1 :])
-        cut = _cut_index(estimate)
-        forward, backward = estimate.live[: cut + 1], estimate.live[cut + 1 :]
-        peaks.append(saved + max(max(forward, default=0), max(backward, default=-gradients) + gradients))
-    return peaks
-
-
-def _cut_index(estimate: Estimate) -> int:
-    return next((index for index, op in enumerate(estimate.ops) if op.target is CUT), len(estimate.ops))
-
-
-def _left_by_forward(estimate: Estimate) -> int:
-    cut = _cut_index(estimate)
-    return sum(lifetime.nbytes for lifetime in estimate.live_at(cut) if lifetime.first < cut)
-
-
-def _left_by_backward(estimate: Estimate) -> int:
-    cut = _cut_index(estimate)
-    return sum(lifetime.nbytes for lifetime in estimate.live_at(len(estimate.ops) - 1) if lifetime.first > cut)
 
 
 def _table(rows: Sequence[Sequence[str]], headers: list[str]) -> str:

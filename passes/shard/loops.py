@@ -29,6 +29,7 @@ _COMBINE = {Combiner.SUM: aten.add.Tensor, Combiner.MAX: aten.maximum.default, C
 _FIRST_SHARDS = 64
 # Large, so that nothing is traced for a small count alone.
 _TRACED_ROWS = 997
+_FEW_ROWS = 4
 
 
 def with_loops(region: Region, stages: Sequence[Stage], context: Context) -> Graph:
@@ -70,7 +71,7 @@ def _loop(region: Region, stage: Stage, scope: Scope, context: Context) -> list[
         shards = body.add(op, placement, list(region.operands(op)))
         for value, how, shard in zip(op.values, placement.results, shards, strict=True):
             if value in stage.stored:
-                outputs.append(_output(body, value, how))
+                outputs.append(_output(body, value, how, context.options.shard_size))
                 pieces.append(shard)
     inputs = tuple(inside for _, _, inside in body.operands)
     computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
@@ -84,13 +85,22 @@ def _loop(region: Region, stage: Stage, scope: Scope, context: Context) -> list[
     return [*body.before.ops, run, *after]
 
 
-def _output(body: Body, value: Value, how: Split | Combiner) -> _Output:
+def _output(body: Body, value: Value, how: Split | Combiner, most_rows: int | None) -> _Output:
     if isinstance(how, Split):
         return _Output(value, how, body.with_rows(value, how, how.extent, dense=True), LoopResult(how.dim))
-    # Rounding a 16-bit sum once per shard would lose accuracy with their number.
-    dtype = torch.float32 if how is Combiner.SUM and is_low_precision(value) else value.dtype
+    dtype = _accumulator_type(body.graph, value, most_rows) if how is Combiner.SUM else value.dtype
     filled = value.like(dtype=dtype, stride=dense_strides(value.shape, value.layout(body.graph.sizes)))
     return _Output(value, how, filled, LoopResult(start=neutral(how, dtype)))
+
+
+def _accumulator_type(graph: Graph, value: Value, most_rows: int | None) -> torch.dtype | None:
+    """A running sum is rounded once per shard, so it needs more bits than eager's result to be as accurate."""
+    if is_low_precision(value):
+        return torch.float32
+    # A matmul is a running sum already, of blocks of a few hundred rows.
+    is_like_eager = graph.producer[value].target in PRODUCTS and (most_rows or _FEW_ROWS) >= _FEW_ROWS
+    has_float64 = value.device.type in ("cpu", "cuda")
+    return torch.float64 if value.dtype is torch.float32 and has_float64 and not is_like_eager else value.dtype
 
 
 def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
@@ -106,7 +116,7 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
             add = plain if target.dtype == piece.dtype else ADD_PRODUCT
             in_place[maker] = call(add, target, *maker.args, result=target.like())
             continue
-        if maker and maker.name == "sum" and target.dtype != piece.dtype:
+        if maker and maker.name == "sum" and is_low_precision(piece):
             piece = piece.like(dtype=target.dtype)
             widened[maker] = maker.with_arguments(dtype=target.dtype).but(results=(piece,))
         ops = stores.setdefault(maker, [])

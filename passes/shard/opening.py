@@ -12,7 +12,9 @@ from torch import Tensor
 from lowtide.compat.decompositions import composite_definitions
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.kinds import is_heavy, is_product
 from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.graph.sizes import same_shape
 from lowtide.passes.context import Context
 
 aten = torch.ops.aten
@@ -25,7 +27,9 @@ def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
     for op in ops:
         # A view that the user receives must stay a view.
         stays = op.is_view and any(graph.root(value) is graph.root(op.result) for value in visible)
-        if op.target in _definitions() and not (stays or op.is_ordered or op.writes) and (parts := _parts(op, context)):
+        # Attention and convolution kernels are far leaner whole than as their formulas.
+        stays = stays or op.is_ordered or bool(op.writes) or (is_heavy(op) and not is_product(op))
+        if op.target in _definitions() and not stays and (parts := _parts(op, context)):
             replacements[op] = parts
     return without_dead_code(graph.replacing(replacements)) if replacements else graph
 
@@ -45,7 +49,7 @@ def _parts(op: Op, context: Context) -> list[Op] | None:
         return None
     pairs = [(old, new) for old, new in zip(op.results, results if op.unpacks else [results], strict=True) if old]
     if any(part.target is op.target for part in builder.ops) or not all(
-        new and old.dtype == new.dtype for old, new in pairs
+        new and old.dtype == new.dtype and same_shape(old.shape, new.shape) for old, new in pairs
     ):
         return None
     for old, new in pairs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.sizes import evaluate
@@ -26,6 +27,8 @@ class Region:
         self._met: set[Value] = set()
         for seed in seeds:
             self._grow(seed, split)
+            if split.is_ambiguous:
+                self._pass_over_what_obstacles_hide()
         self.obstacles = {op: value for op, value in self.obstacles.items() if op not in self.placements}
         self._add_row_wise_links()
 
@@ -53,6 +56,15 @@ class Region:
                         pending += self._wide_neighbours(op)
                     else:
                         self.obstacles.setdefault(op, value)
+
+    def _pass_over_what_obstacles_hide(self) -> None:
+        """A square tensor beyond an obstacle may be transposed, and its shape alone cannot tell."""
+        pending = [op for op in self.obstacles if op not in self.placements and op.target is not CUT]
+        while pending:
+            for value in (*(op := pending.pop()).operands, *op.values):
+                if value not in self._met and value in self.graph.producer and self.is_wide(value):
+                    self._met.add(value)
+                    pending += (self.graph.producer[value], *self.graph.users[value])
 
     def _include(self, op: Op, value: Value, split: Split) -> bool:
         graph = self.graph

@@ -50,6 +50,11 @@ class Split:
         window = self.window
         return product((window.outer, window.length, window.inner) if window else (self.shape[d] for d in self.dims))
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether a tensor of this shape could be a transpose of another, with its rows elsewhere."""
+        return any(self.shape.count(self.shape[dim]) > 1 for dim in self.dims)
+
     def with_rows(self, rows: Size) -> Shape:
         return tuple(rows if d == self.dim else 1 if d in self.dims else size for d, size in enumerate(self.shape))
 

@@ -1,0 +1,106 @@
+"""One way to cut one shape of tensor, with the region and the loops that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lowtide.graph.intrinsics import CUT
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_pointwise
+from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.sizes import Shape, evaluate, product
+from lowtide.passes.context import Context
+from lowtide.passes.shard.opening import opened
+from lowtide.passes.shard.region import Region
+from lowtide.passes.shard.split import Split
+from lowtide.passes.shard.stages import Stage, stages_of
+
+# Against the seed, a value this small is stored whole. An MLP's input is at most 3/8 of its hidden layer.
+NARROW = 0.4
+_MOST_OPENINGS = 6
+
+
+@dataclass(frozen=True)
+class Attempt:
+    region: Region
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.region)
+
+    @cached_property
+    def stays_whole(self) -> int:
+        """The bytes of the wide tensors that the loops still read or write whole, the user's own aside."""
+        region, graph = self.region, self.region.graph
+        whole = {*map(graph.base, region.obstacles.values()), *filter(region.is_wide, self._stored)}
+        gradients = set(map(graph.base, graph.returned))
+        return sum(graph.nbytes(value) for value in whole - gradients if value in graph.producer and region.is_wide(value))
+
+    def dissolves(self, value: Value) -> bool:
+        if value not in self.region.graph.producer:  # it was part of an op that is now opened
+            return True
+        return value in self.region.splits and value not in self._stored
+
+    @cached_property
+    def _stored(self) -> set[Value]:
+        return {value for stage in self.stages for value in stage.stored}
+
+
+def splits_of(shape: Shape) -> list[Split]:
+    """The leading dimensions first, which are the tokens."""
+    dims = [dim for dim, size in enumerate(shape) if size != 1]
+    groups = [*(dims[:stop] for stop in reversed(range(1, len(dims)))), *([dim] for dim in reversed(dims))]
+    return [Split(shape, group) for group in dict.fromkeys(map(tuple, groups)) if group]
+
+
+def can_seed(graph: Graph, value: Value) -> bool:
+    maker = graph.producer.get(graph.base(value))
+    is_computed = maker is not None and not hasattr(maker.target, "body")
+    return is_computed and value.dtype is not None and value.numel not in (0, 1)
+
+
+def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
+    """Grow from every tensor of the split's shape, since equal peaks fall only together."""
+    narrow = NARROW * evaluate(product(split.shape), graph.sizes)
+    if split.is_ambiguous:
+        graph = _unshared(graph, split.shape)
+    for _ in range(_MOST_OPENINGS):
+        seeds = [value for value in graph.producer if value.shape == split.shape and can_seed(graph, value)]
+        region = Region(graph, seeds, split, narrow)
+        graph, narrow = opened(graph, region.obstacles, context), _narrower(region)
+        if graph is region.graph and narrow == region.narrow:
+            break
+    return Attempt(region)
+
+
+def _unshared(graph: Graph, shape: Shape) -> Graph:
+    """Give each reader its own copy of a mask or a one-hot tensor, since one may need it by rows and one by columns."""
+    recipes: dict[Value, list[Op]] = {}
+    replacements = {}
+    for op in graph.ops:
+        wide = [value for value in op.operands if value.shape == shape]
+        parts = list(dict.fromkeys(part for value in wide for part in recipes.get(value, ())))
+        is_cheap = (is_pointwise(op) or op.name in ("full", "expand")) and len(op.values) == 1
+        is_cheap = is_cheap and not any(graph.root(value) in graph.written for value in (*op.operands, *op.values))
+        if is_cheap and op.result.shape == shape and all(value in recipes for value in wide):
+            recipes[op.result] = [*parts, op]
+        elif parts and op.target is not CUT and not op.writes:
+            renamed: dict[Value, Value] = {}
+            replacements[op] = [*(part.copied(renamed) for part in parts), op.reading(renamed)]
+    return without_dead_code(graph.replacing(replacements)) if len(replacements) > 1 else graph
+
+
+def _narrower(region: Region) -> float:
+    """A result that dwarfs what it is built from, as distances dwarf their points, is wide too."""
+    sizes = region.graph.sizes
+    outer = [op for op in region.placements if _is_outer(op, region)]
+    points = max((evaluate(value.numel, sizes) for op in outer[:1] for value in op.operands), default=0)
+    largest = max((evaluate(value.numel, sizes) for value in region.splits if not region.is_wide(value)), default=0)
+    return NARROW * largest if 0 < points < NARROW * largest else region.narrow
+
+
+def _is_outer(op: Op, region: Region) -> bool:
+    """Whether it makes a wide tensor by broadcasting narrow ones against each other."""
+    is_broadcast = is_pointwise(op) and len(op.operands) == 2 and all(value.is_floating for value in op.operands)
+    return is_broadcast and region.is_wide(op.result) and not any(map(region.is_wide, op.operands))

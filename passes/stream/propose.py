@@ -1,0 +1,101 @@
+"""The streaming pass: find independent terms, free their backwards from the end of the forward, and reorder."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from lowtide.graph.intrinsics import CUT, cut_of
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_plain_add
+from lowtide.passes.context import Candidate, Context, Proposal
+from lowtide.passes.defer_scale import defer_scale, loss_tangent
+from lowtide.passes.stream.arrange import streamed
+from lowtide.passes.stream.terms import LATE, Terms, joins, reach
+from lowtide.report.record import Rewrite
+
+_JOINS_TRIED = 4
+# Shares of the peak: what all terms but the largest must hold, and the gradients that are worth more segments.
+_WORTHWHILE, _LARGE_GRADIENTS = 0.05, 0.1
+
+
+def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
+    graph, estimate = candidate.graph, candidate.estimate
+    live = estimate.live_at(estimate.peak_index)
+    coupled = None
+    for ends in joins(graph)[:_JOINS_TRIED]:
+        terms = Terms(graph, ends)
+        held = dict.fromkeys(terms.members, 0)
+        for lifetime in live:
+            if (term := terms.of(lifetime.value)) in held:
+                held[term] += lifetime.nbytes
+        if len(held) < 2 or sum(held.values()) - max(held.values()) < _WORTHWHILE * estimate.peak:
+            continue
+        freed, deferred = _without_waiting(terms, ends, context)
+        if _blocked(freed):
+            coupled = coupled or freed
+            continue
+        yield from _proposals(freed, ends, deferred, context)
+        return
+    if coupled:
+        _explain(coupled, context)
+
+
+def _proposals(terms: Terms, ends: Sequence[Value], deferred: bool, context: Context) -> Iterator[Proposal]:
+    source = ends[0].origin.source
+    rewrites = [Rewrite("stream", f"{len(terms.members)} terms run forward and backward one after another", source)]
+    rewrites += [Rewrite("defer_scale", "each term's backward runs before the sum is known", source)] * deferred
+    generates = context.options.executor == "inductor"
+    graph = streamed(terms, eagerly=not generates)
+    yield Proposal(graph, rewrites)
+    if generates and sum(map(graph.nbytes, graph.written)) > _LARGE_GRADIENTS * context.model.estimate(graph).peak:
+        yield Proposal(streamed(terms, eagerly=True), rewrites)
+
+
+def _without_waiting(terms: Terms, ends: Sequence[Value], context: Context) -> tuple[Terms, bool]:
+    """Defer the loss's gradient, and then any one late number that every term still waits for, such as a divisor."""
+    deferred = False
+    for find in (lambda terms: loss_tangent(terms.graph), _common_scalar):
+        graph = terms.graph
+        if (blocked := _blocked(terms)) and (scale := find(terms)):
+            wanted = set(graph.ops) if cut_of(graph) else {*blocked, *filter(is_plain_add, graph.ops)}
+            unscaled: dict[Value, Value] = {}
+            if rewritten := defer_scale(graph, scale, wanted, context, unscaled):
+                ends = [unscaled.get(end, end) for end in ends]
+                terms, deferred = Terms(rewritten, ends), True
+    return terms, deferred
+
+
+def _blocked(terms: Terms) -> list[Op]:
+    """The waiting ops that keep their term's activations alive, not counting a last scale on a gradient."""
+    graph = terms.graph
+    returned = set(map(graph.base, graph.returned))
+    waiting = [op for op in terms.waiting if not is_plain_add(op) and not (op.name == "mul" and op.result in returned)]
+    return [op for op in waiting if any(terms.of(x) not in (None, LATE) and _is_activation(x) for x in op.operands)]
+
+
+def _is_activation(value: Value) -> bool:
+    return sum(size != 1 for size in value.shape) > 1
+
+
+def _common_scalar(terms: Terms) -> Value | None:
+    graph = terms.graph
+    marks = {op: 1 << terms.waiting[op] for op in _blocked(terms)}
+    everyone, masks = sum(set(marks.values())), reach(graph, marks)
+    for op in reversed(graph.ops):
+        is_number = len(op.values) == 1 and op.result.numel == 1 and op.result.is_floating and op.target is not CUT
+        if is_number and terms.term.get(op) == LATE and masks.get(op) == everyone:
+            return op.result
+    return None
+
+
+def _explain(terms: Terms, context: Context) -> None:
+    graph, blocked = terms.graph, _blocked(terms)
+    upstream = graph.ancestors(blocked[0].operands)
+    late = [op for op in graph.ops if op in upstream and terms.term.get(op) == LATE and op.target is not CUT]
+    mixing = [op for op in late if not op.is_view and op.name not in ("cat", "stack", "add")]
+    if culprit := next(iter([op for op in mixing if not op.origin.backward] or mixing), None):
+        reason = f"the {len(terms.members)} terms are coupled through {culprit.name}, so no backward can start early"
+        hint = "score each mini-batch on its own, and add the scores"
+        context.refuse("stream", reason, culprit.origin, hint)
+    else:
+        context.refuse("stream", f"the {len(terms.members)} terms wait for the gradient that backward is given")
