@@ -3,7 +3,10 @@
 import torch
 
 import lowtide
+from tests.helpers import assert_same_as_eager
 from tests.test_accumulate import Cube
+from tests.test_truncate import Tagger
+from tests.test_truncate import data as tagged_steps
 
 
 def test_a_write_to_a_float64_scalar_is_kept():
@@ -27,3 +30,9 @@ def test_a_second_derivative_through_a_custom_function():
     x = torch.randn(5, requires_grad=True)
     torch.testing.assert_close(curvature(x), 6 * x + 2)
     assert "custom autograd.Function" in lowtide.explain(curvature, x).refusals[0].reason
+
+
+def test_the_loss_after_a_recurrent_layer_is_sharded():
+    report = assert_same_as_eager(Tagger(), *tagged_steps(), None, executor="aten", shard_size=5)
+    assert "shard" in {rewrite.rule for rewrite in report.rewrites}
+    assert not any("sigmoid" in op.name for plan in report.plans for op in plan.unrewritten.ops)

@@ -12,6 +12,8 @@ from torch._dynamo import config
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from lowtide.compat.recurrent import BETWEEN_GRAPHS
+
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
 
@@ -25,6 +27,7 @@ def settings_patcher() -> Callable[[], Callable[[], None]]:
     notices = {getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)}
     settings: dict[str, Any] = {
         "trace_autograd_ops": True,
+        "allow_rnn": config.allow_rnn or BETWEEN_GRAPHS,
         "optimize_ddp": False,  # it would split the graph at every bucket
         "recompile_limit": max(config.recompile_limit, _RECOMPILE_LIMIT),
         "ignore_logging_functions": config.ignore_logging_functions | notices,
