@@ -177,7 +177,7 @@ class _Call:
 
     def _key(self, leaf: Any) -> Hashable:
         if not isinstance(leaf, Tensor):
-            return repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf)  # `repr` tells 1 from 1.0 and True
+            return repr(leaf) if isinstance(leaf, _PLAIN) else type(leaf).__name__  # `repr` tells 1 from 1.0 and True
         strides = leaf.stride() if leaf.layout == torch.strided else None
         return self._positions[id(leaf)], leaf.shape, strides, leaf.dtype, leaf.device, leaf.requires_grad
 

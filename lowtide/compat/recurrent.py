@@ -14,7 +14,7 @@ from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 # A value of `allow_rnn` that Dynamo reads as true, and that no one else sets.
-BETWEEN_GRAPHS = "between graphs"
+BETWEEN_GRAPHS: Any = "between graphs"
 
 _call_module = UnspecializedNNModuleVariable.call_function
 

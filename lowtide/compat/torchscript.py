@@ -42,8 +42,9 @@ def unwarmed_forward(module: ScriptModule) -> Callable[..., Any]:
 
 
 def node_kinds(module: ScriptModule) -> set[str]:
-    graph = module.inlined_graph
-    kinds, blocks = set(), [graph]
+    graph = module.inlined_graph  # a new object, which must outlive its blocks
+    blocks: list[Any] = [graph]
+    kinds = set()
     while blocks:
         for node in blocks.pop().nodes():
             kinds.add(node.kind())

@@ -29,7 +29,7 @@ def kept(owner: Callable[..., Any], key: Hashable, make: Callable[[], Step]) -> 
     return steps[key]
 
 
-def code_of(function: Callable[..., Any]) -> Hashable:
+def code_of(function: Any) -> Any:
     """What stays the same when a lambda, a bound method or a partial is made anew for each call."""
     if isinstance(function, partial):
         return code_of(function.func)

@@ -108,7 +108,7 @@ class _Cuts:
     def backward(self) -> None:
         reached = [(value, leaf.grad) for value, leaf in self._pairs if leaf.grad is not None]
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            torch.autograd.backward([value for value, _ in reached], [gradient for _, gradient in reached])
 
 
 def _require_windows(sequences: tuple[Tensor, ...], window: int, dim: int) -> None:

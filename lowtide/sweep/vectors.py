@@ -64,7 +64,7 @@ def _unflatten(vector: Tensor, parameters: dict[str, Tensor], argument: str) -> 
     return [part.reshape(p.shape).clone() for part, p in zip(vector.split(sizes), parameters.values(), strict=True)]
 
 
-def _matched(vector: Sequence[Any], parameters: dict[str, Tensor], argument: str) -> Vector:
+def _matched(vector: Any, parameters: dict[str, Tensor], argument: str) -> Vector:
     if len(vector) != len(parameters):
         raise ValueError(
             f"{argument}: a vector has {len(vector)} tensors, but the model has {len(parameters)} trainable parameters"

@@ -43,6 +43,7 @@ def main() -> None:
                 print(f"seed {seed} {outcome.fault}: {outcome.detail.strip().partition(chr(10))[0][:200]}", flush=True)
                 if args.save:
                     (args.save / f"seed_{seed}.py").write_text(program.source())
+                    (args.save / f"seed_{seed}.txt").write_text(outcome.detail)
                 else:
                     print(program.source())
             bar.advance(f"{len(failed)} failed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import linecache
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -59,7 +60,7 @@ def check(program: Program) -> Outcome:
         actual = run.results()
         rules = run.rules()
     except Exception as error:
-        return Outcome(f"raises {type(error).__name__}", str(error))
+        return Outcome(f"raises {type(error).__name__}", f"{error}\n{traceback.format_exc()}")
     for name in {**eager, **actual}:
         if reason := _difference(actual.get(name), eager.get(name), reference.get(name)):
             return Outcome("differs from eager", f"{name}: {reason}", rules)
