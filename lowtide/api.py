@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture.function import compile_function
 from lowtide.capture.module import CompiledForward, compile_module
-from lowtide.capture.optimizer import compile_optimizer
+from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
 from lowtide.compat.dynamo import is_torch_compiled
 from lowtide.options import Options
@@ -56,7 +56,7 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
 def temporarily_compiled(target: Any) -> Iterator[Callable[..., Any]]:
     """What to call to run `target` through lowtide, under the default options if it has none."""
     if isinstance(target, Optimizer):
-        yield target.step
+        yield target.step if isinstance(target.step, CompiledStep) else CompiledStep(target, Options())
     elif _is_compiled(target):
         yield target
     elif isinstance(target, nn.Module) and not isinstance(target, ScriptModule):

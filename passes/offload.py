@@ -7,6 +7,7 @@ copy_(home, evict(y))    ->   store(home, y)                   and a last op wai
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 
@@ -55,7 +56,7 @@ def _overlapped(graph: Graph) -> Graph:
             arriving[-1].append(op)
         elif is_fence(op) and arriving[-1]:
             arriving.append([])
-    ahead = {this[0]: after for this, after in zip(arriving, arriving[1:], strict=False)}
+    ahead = {this[0]: after for this, after in pairwise(arriving)}
     for op in graph.ops:
         if op.target in (STORE, EVICT):
             leaving.append(op)

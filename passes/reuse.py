@@ -1,50 +1,136 @@
-"""Writing a pointwise result into the buffer of an operand that dies there."""
+"""Writes each elementwise result into a buffer that dies there.
+
+A buffer is free at its last read if this graph made it and nobody else can see it. An input that the graph is about
+to overwrite is free as well, for the chain that computes its new contents, and the final copy then goes.
+"""
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from lowtide.compat.schemas import OpOverload, in_place_variant
-from lowtide.graph.intrinsics import Loop
-from lowtide.graph.ir import Graph, Op, Value
+import torch
+
+from lowtide.compat.schemas import OpOverload, in_place_variant, out_variant
+from lowtide.graph.intrinsics import CUT, Loop
+from lowtide.graph.ir import Graph, Op, Value, substitute
+from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.ownership import Ownership
+from lowtide.graph.simplify import escaping
 from lowtide.passes.context import Candidate, Context, Proposal, summary
 
-_COMMUTATIVE = ("add", "mul")
+aten = torch.ops.aten
+
+_COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 
 
 def reuse(candidate: Candidate, context: Context) -> Iterator[Proposal]:
-    graph = candidate.graph
-    ownership = Ownership(graph)
-    replacements = {}
+    rewrite = reusing_buffers if context.options.executor == "aten" else _rescaling_in_place
+    graph, changed = rewrite(candidate.graph)
+    if changed:
+        yield Proposal(graph, [summary("reuse", [(f"{op.name} writes over its operand", op.origin) for op in changed])])
+
+
+def reusing_buffers(graph: Graph) -> tuple[Graph, list[Op]]:
+    """The rewritten graph, and the ops that no longer allocate."""
+    buffers = _Buffers(graph)
+    chosen: dict[Op, Value] = {}
+    renamed: dict[Value, Value] = {}
+    replacements: dict[Op, list[Op]] = {}
+    for copy in graph.ops:
+        if copy.target is aten.copy_.default and (chain := buffers.chain_into(copy, taken=chosen)):
+            chosen.update(zip(chain, [copy.args[0], *(op.result for op in chain)], strict=False))
+            renamed[copy.result], replacements[copy] = copy.args[1], []
     for op in graph.ops:
-        if not (op.traits.pointwise and isinstance(op.target, OpOverload)) or op.is_ordered or len(op.results) != 1:
-            continue
-        for args in _orders(op) if (variant := in_place_variant(op.target)) else ():
-            if _fits(op, args[0], ownership) and (context.options.executor == "aten" or _rescales(graph, op, args[0])):
-                replacements[op] = [op.but(target=variant, args=args)]
-                break
-    if replacements:
-        sites = [(f"{op.name} writes over its operand", op.origin) for op in replacements]
-        yield Proposal(graph.replacing(replacements), [summary("reuse", sites)])
+        if op not in chosen and (free := buffers.dying_at(op)):
+            chosen[op] = free[0]
+    replacements |= {op: _writing_to(op, buffer) for op, buffer in chosen.items()}
+    changed = list(chosen)
+    for op in (op for op in graph.ops if isinstance(op.target, Loop)):
+        body, inside = reusing_buffers(op.target.body)
+        if inside:
+            replacements[op] = [op.but(target=replace(op.target, body=body))]
+            changed += inside
+    ops = [op.reading(renamed) for op in graph.replacing(replacements).ops]
+    return graph.but(ops=ops, outputs=substitute(graph.outputs, renamed)), changed
 
 
-def _orders(op: Op) -> list[tuple[object, ...]]:
-    swaps = op.name in _COMMUTATIVE and len(op.args) == 2 and op.named.get("alpha", 1) == 1
-    return [op.args, op.args[::-1]] if swaps else [op.args]
+def _rescaling_in_place(graph: Graph) -> tuple[Graph, list[Op]]:
+    """Generated code reuses buffers by itself. But a factor on what the driver accumulated is not worth a kernel."""
+    buffers, replacements = _Buffers(graph), {}
+    for op in (op for op in graph.ops if op.name == "mul"):
+        for buffer in buffers.dying_at(op):
+            maker = graph.producer[graph.base(buffer)]
+            is_accumulated = isinstance(maker.target, Loop) or bool(maker.writes)
+            if is_accumulated and all(operand is buffer or operand.numel == 1 for operand in op.operands):
+                replacements[op] = _writing_to(op, buffer)
+    return graph.replacing(replacements), list(replacements)
 
 
-def _fits(op: Op, operand: object, ownership: Ownership) -> bool:
-    result = op.result
-    if not isinstance(operand, Value) or result.numel == 1:
-        return False
-    same_type = (operand.shape, operand.dtype, operand.device) == (result.shape, result.dtype, result.device)
-    return same_type and operand.has_strides(result.stride) and ownership.can_overwrite(operand, op)
+class _Buffers:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.ownership = graph, Ownership(graph)
+        self.visible = set(map(graph.root, escaping(graph)))
+        self.cut = next((index for index, op in enumerate(graph.ops) if op.target is CUT), -1)
+        # For each root, the positions of the ops that touch it, and of those that write it.
+        self.uses: dict[Value, list[int]] = defaultdict(list)
+        self.writes: dict[Value, list[int]] = defaultdict(list)
+        for index, op in enumerate(graph.ops):
+            for root in () if op.is_view else dict.fromkeys(map(graph.root, op.operands)):
+                self.uses[root].append(index)
+            for root in map(graph.root, op.writes):
+                self.writes[root].append(index)
+
+    def dying_at(self, op: Op) -> list[Value]:
+        """The operands that `op` could put its result in."""
+        return [value for value in op.operands if self.ownership.can_overwrite(value, op) and self._fits(op, value)]
+
+    def chain_into(self, copy: Op, taken: dict[Op, Value]) -> list[Op]:
+        """The longest run of ops, first to last, that can compute what `copy` copies right where it is copied to."""
+        graph, (target, source) = self.graph, copy.args[:2]
+        root, end = graph.root(target), graph.position[copy]
+        if source not in graph.producer or source in self.visible or source in graph.written:
+            return []
+        # The target's next write ends the source's life, and so does a cut, where the caller may write to it.
+        ends = [index for index in (*self.writes[root], self.cut) if index > end]
+        if ends and self.uses[source][-1] >= min(ends):
+            return []
+        defined = graph.position[graph.producer[base]] if (base := graph.base(target)) in graph.producer else -1
+        earliest = max(defined, self.cut if self.cut < end else -1)
+
+        def longest(last: Op) -> list[Op]:
+            at = graph.position[last]
+            still_read = bisect_right(self.uses[root], at) < bisect_left(self.uses[root], end)
+            if last in taken or at <= earliest or still_read or not self._fits(last, target):
+                return []
+            reads_target = any(graph.root(operand) is root for operand in last.operands)
+            links = [] if reads_target else [value for value in self.dying_at(last) if value not in graph.written]
+            chains = [chain for value in links if (chain := longest(graph.producer[value]))]
+            return [*min(chains, key=lambda chain: graph.position[chain[0]], default=[]), last]
+
+        return longest(graph.producer[source])
+
+    def _fits(self, op: Op, buffer: Value) -> bool:
+        """Can `op` put its result there? Each element must be read, if at all, just before it is written."""
+        if not (isinstance(op.target, OpOverload) and is_pointwise(op) and len(op.results) == 1):
+            return False
+        result, root = op.result, self.graph.root
+        if (buffer.shape, buffer.dtype, buffer.device) != (result.shape, result.dtype, result.device):
+            return False
+        if result.numel == 1 or not (buffer.has_strides(result.stride) and buffer.is_dense(self.graph.sizes)):
+            return False
+        overlapping = any(other is not buffer and root(other) is root(buffer) for other in op.operands)
+        return not overlapping and bool(_writing_to(op, buffer))
 
 
-def _rescales(graph: Graph, op: Op, operand: object) -> bool:
-    """Inductor reuses buffers by itself. A factor on what the driver accumulated is not worth a kernel."""
-    assert isinstance(operand, Value)
-    maker = graph.producer[graph.base(operand)]
-    is_accumulated = isinstance(maker.target, Loop) or bool(maker.writes)
-    return is_accumulated and op.name == "mul" and all(x is operand or x.numel == 1 for x in op.operands)
+def _writing_to(op: Op, buffer: Value) -> list[Op]:
+    """`op` with its result in `buffer`, or nothing if ATen has no such form of it."""
+    swaps = op.target in _COMMUTATIVE and op.args[1] is buffer and op.named.get("alpha", 1) == 1
+    args = op.args[::-1] if swaps else op.args
+    if args[0] is buffer and (variant := in_place_variant(op.target)):
+        return [op.but(target=variant, args=args)]
+    if found := out_variant(op.target):
+        return [op.but(target=found[0], kwargs={**op.kwargs, found[1]: buffer})]
+    return []

@@ -32,7 +32,7 @@ class Runner:
         self._backwards: dict[Any, Runnable] = {}
         cut = cut_of(original)
         if cut is None:
-            self._forward, self._promised = runnable(plan.graph, options), original.outputs
+            self._forward, self._promised = runnable(plan.graph, options, is_step=True), original.outputs
             return
         self.halves = halves_of(plan.graph, original)
         self._forward, self._promised, self._tangents = runnable(self.halves.forward, options), cut.args, cut.values

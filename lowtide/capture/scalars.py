@@ -152,7 +152,7 @@ class _Split:
     def _scalar(self, number: Node, dtype: torch.dtype) -> Node:
         key = _value(number).node.expr, dtype
         if key not in self.scalars:
-            last = [node for node in self.inner.find_nodes(op="placeholder")][-1:]
+            last = self.inner.find_nodes(op="placeholder")[-1:]
             with self.inner.inserting_after(last[0]) if last else self.inner.inserting_before(None):
                 self.scalars[key] = number, new_input(self.inner, f"scalar_{len(self.scalars)}")
             self.examples.append(torch.ones((), dtype=dtype, device="cpu"))
@@ -162,7 +162,8 @@ class _Split:
         def run_graph(*arguments: Any) -> Any:
             return compiled(*arguments)
 
-        outer, copies = Graph(), {}
+        outer = Graph()
+        copies: dict[Node, Node] = {}
         for node in self.nodes:
             if node.op == "placeholder" or node in self.before:
                 copies[node] = outer.node_copy(node, copies.__getitem__)

@@ -34,11 +34,14 @@ class Code:
         self._expressions: dict[Any, str] = {}
         dying = _last_uses(inputs, steps, outputs)
         body = [f"{self._targets(inputs)} = inputs", "inputs.clear()", *self._delete(dying[-1])]
+        ends = []
         for index, step in enumerate(steps):
             body += self._run(step, dying[index]) if isinstance(step, Step) else self._call(step, dying[index])
+            ends.append(len(body))
         body.append(f"return {self._spell(list(outputs))}")
         sizes = [f"{name} = evaluate({self._constant(size)}, sizes)" for size, name in self._expressions.items()]
         self.source = "\n    ".join(["def run(inputs, sizes):", *sizes, *body])
+        self.last_lines = [1 + len(sizes) + end for end in ends]  # of each step
 
     @property
     def key(self) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowtide.execute import host
 from lowtide.execute.codegen import Code, Runnable, Step
+from lowtide.execute.failures import noting_partial_updates
 from lowtide.execute.intrinsics import add_product, loop_runner, random_state, replayer
 from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
@@ -28,8 +29,11 @@ from lowtide.graph.sizes import is_symbolic, plain
 from lowtide.options import Options
 
 
-def runnable(graph: Graph, options: Options, owned: Collection[Value] = ()) -> Runnable:
-    """`owned` are the inputs that nobody else holds, whose memory may be overwritten."""
+def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, is_step: bool = False) -> Runnable:
+    """`owned` are the inputs that nobody else holds, whose memory may be overwritten.
+
+    The inputs that a whole step writes are the user's weights, so its errors say whether it has begun to.
+    """
     parts: Sequence[Op | Segment]
     if options.executor == "inductor":
         parts = segmented(graph)
@@ -38,14 +42,19 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = ()) -> R
     donated = donations(graph, parts, owned)
     defined = set(graph.inputs)
     steps: list[Op | Step] = []
+    writes: list[int] = []
     for part in parts:
         if isinstance(part, Segment):
             steps += views_for(graph, part.inputs, defined)
             steps.append(Step(kernels_for(part, donated[part], options.strict), part.inputs, part.outputs))
         elif not is_fence(part):
             steps += [*views_for(graph, part.operands, defined), _step(part, options)]
+        ops = part.ops if isinstance(part, Segment) else (part,)
+        if is_step and not writes and any(graph.root(value) not in graph.producer for op in ops for value in op.writes):
+            writes.append(len(steps) - 1)
     steps += views_for(graph, graph.returned, defined)
-    return Code(graph.inputs, steps, graph.outputs).compile()
+    code = Code(graph.inputs, steps, graph.outputs)
+    return noting_partial_updates(code.compile(), code.last_lines[writes[0]]) if writes else code.compile()
 
 
 def _step(op: Op, options: Options) -> Op | Step:

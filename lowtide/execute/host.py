@@ -12,6 +12,7 @@ import os
 import tempfile
 import weakref
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,7 +88,7 @@ def _stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _file(nbytes: int) -> torch.UntypedStorage:
+def _file(nbytes: int) -> Any:
     with tempfile.NamedTemporaryFile(prefix="lowtide-state-") as file:  # its mapping outlives its name
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
             os.posix_fallocate(file.fileno(), 0, nbytes)

@@ -94,7 +94,7 @@ class Transfer(Intrinsic):
     """A move of optimizer state between its device and its home on the host. `name` is in `execute/host.py`."""
 
     name: str
-    traits: Traits = Traits()
+    traits: Traits = Intrinsic.traits
 
     def __str__(self) -> str:
         return self.name

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import TensorVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 
 from lowtide.compat.steps.intercept import end_graph, intercepts
 
@@ -27,4 +27,8 @@ def _backward(trace: Any, loss: Any, tx: Any, *args: Any, **kwargs: Any) -> Vari
                 )
             check = GuardBuilder.NONE_MATCH if hooks is None else GuardBuilder.SEQUENCE_LENGTH
             install_guard(AttrSource(argument.source, name).make_guard(check))
+    # Dynamo is about to note on each dropped gradient where it came from, and all its `None`s are one object.
+    for changes in tx.output.side_effects.store_attr_mutations.values():
+        if isinstance(changes.get("grad"), ConstantVariable):
+            changes["grad"] = ConstantVariable(None)
     return trace(loss, tx, *args, **kwargs)

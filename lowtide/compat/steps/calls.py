@@ -36,11 +36,12 @@ def _call_method(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kw
 
 
 def _operator_call(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
-    if not inspect.isbuiltin(function) or vars(torch).get(function.__name__) is not function:
+    name = function.__name__ if inspect.isbuiltin(function) else ""
+    if not name or vars(torch).get(name) is not function:
         return None
-    if function.__name__.startswith(_FOREACH):
-        return _unrolled(tx, function.__name__.removeprefix(_FOREACH), args, kwargs)
-    return _scaled_call(tx, function.__name__, args, kwargs)
+    if name.startswith(_FOREACH):
+        return _unrolled(tx, name.removeprefix(_FOREACH), args, kwargs)
+    return _scaled_call(tx, name, args, kwargs)
 
 
 def _scaled_call(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:

@@ -44,7 +44,7 @@ def _wrap_literal(wrap: Any, builder: Any, value: Any) -> VariableTracker:
         return wrap(builder, value)
     if type(value) is float:
         for seen in (value, -value - 1):  # Dynamo makes a float an input once it has seen two values
-            process_automatic_dynamic(builder.tx, builder.source.name, FrameStateSizeEntry.make_scalar(seen))
+            process_automatic_dynamic(builder.tx, builder.source.name, FrameStateSizeEntry.make_scalar(seen))  # type: ignore[arg-type]
         return builder.wrap_symfloat(value)
     counter = builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
     if isinstance(counter, SymNodeVariable):

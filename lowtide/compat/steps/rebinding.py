@@ -65,6 +65,7 @@ def _rebound_slots(effects: Any) -> Iterator[_Slot]:
         container = effects.id_to_variable.get(id(real))
         if container is None or container.source is None or not effects.is_modified(container):
             continue
+        pairs: list[tuple[Any, Any]]
         if isinstance(container, ConstDictVariable):
             pairs = [(container.original_items.get(key.vt), new) for key, new in container.items.items()]
         elif isinstance(container, ListVariable):
@@ -142,7 +143,7 @@ def hide_data_writes_from_autograd(graph: Graph) -> None:
             continue
         for user in view.users:
             if _writes_to(user, view) and not any(map(_requires_grad, user.all_input_nodes)):
-                function = getattr(Tensor, user.target) if user.op == "call_method" else user.target
+                function = getattr(Tensor, str(user.target)) if user.op == "call_method" else user.target
                 user.op, user.target = "call_function", _without_grad(function)
 
 
