@@ -12,10 +12,7 @@ from torch._dynamo import config
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from lowtide.compat import shared_constants
 from lowtide.compat.recurrent import BETWEEN_GRAPHS
-
-shared_constants.install()
 
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
