@@ -10,9 +10,10 @@ from lowtide.errors import survive
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.verify import verify
-from lowtide.model.estimate import Estimate, Model
+from lowtide.model.estimate import Estimate, Footprint, Model
 from lowtide.options import Options
 from lowtide.passes.context import Candidate, Context, Pass, Proposal
+from lowtide.passes.interpret import with_small_segments_interpreted
 from lowtide.passes.objective import Objective
 from lowtide.passes.pipeline import BRANCHING, EARLY, LATE, Stage
 from lowtide.passes.recompute.baseline import partitioned
@@ -24,6 +25,7 @@ from lowtide.report.record import Refusal, Rewrite
 MOST_OPS = 200_000
 # A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
 _FREE = 1.02
+_SAME = 1.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,14 +44,17 @@ class Plan:
     conditions: Sequence[Any] = field(default_factory=list)
 
 
-def plan(graph: Graph, options: Options, spare_outputs: frozenset[Value] = frozenset()) -> Plan:
+def plan(
+    graph: Graph, options: Options, spare_outputs: frozenset[Value] = frozenset(), footprint: Footprint | None = None
+) -> Plan:
+    """With `footprint`, the chosen plan is compiled, and its rows and its peak go by the compiled code."""
     context = Context(options, Model(options.executor, graph.sizes), spare_outputs)
     if len(graph.ops) > MOST_OPS:
         context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
         return _unrewritten(graph, context)
     try:
         with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar:
-            return _Search(graph, context, bar.advance).run()
+            return _Search(graph, context, footprint, bar.advance).run()
     except Exception as error:
         context.refusals.clear()
         context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
@@ -62,11 +67,12 @@ def _unrewritten(graph: Graph, context: Context) -> Plan:
 
 
 class _Search:
-    def __init__(self, graph: Graph, context: Context, advance: Any) -> None:
+    def __init__(self, graph: Graph, context: Context, footprint: Footprint | None, advance: Any) -> None:
         self.original, self.context, self.advance = graph, context, advance
         self.options, self.model = context.options, context.model
         self.unrewritten = self._candidate(partitioned(graph, context))
         self.objective = Objective(self.options.budget, self.unrewritten.estimate)
+        self.exact = Model(self.options.executor, graph.sizes, footprint)
         self.drafts: dict[Candidate, Candidate] = {}
         self.tried: set[tuple[Pass, Candidate]] = set()
 
@@ -74,17 +80,47 @@ class _Search:
         pool = self._settings(self._start())
         budget = self.options.budget
         fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
+        fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
         for stage in () if fits else BRANCHING:
             pool = self._branch(stage, pool)
-        chosen = self.objective.best(pool)
-        best = self._retuned(chosen.candidate, chosen)
+        chosen = self._final(pool)
+        graph = chosen.applied_to(chosen.candidate.graph)
+        best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
         verify(best.graph, self.original)
         conditions = self.context.scope.conditions() if self.model.sizes else []
-        estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate
+        estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate if best.rewrites else best.estimate
         refusals = self.context.refusals
         return Plan(
             best.graph, *estimates, self.options.executor, self.model.sizes, best.rewrites, refusals, conditions
         )
+
+    def _final(self, pool: list[Setting]) -> Setting:
+        """Compiled code may need more than its estimate. Then a byte budget moves on to the next best candidate."""
+        budget, checked = self.options.budget, []
+        while True:
+            chosen = self._simplest(pool)
+            checked += self._finalists(chosen)
+            pool = [setting for setting in pool if setting.candidate is not chosen.candidate]
+            best = self.objective.best(checked)
+            if not isinstance(budget, int) or best.peak <= budget or chosen.peak > budget or not pool:
+                return best
+
+    def _simplest(self, pool: list[Setting]) -> Setting:
+        """The best, unless one with fewer rewrites is as good as the models can tell."""
+        best = self.objective.best(pool)
+        if isinstance(self.options.budget, int):
+            return best
+        near = [x for x in pool if x.peak <= _SAME * best.peak and x.seconds <= _SAME * best.seconds]
+        return min([best, *near], key=lambda setting: len(self.drafts[setting.candidate].rewrites))
+
+    def _finalists(self, setting: Setting) -> list[Setting]:
+        """The settings of a candidate as it will run."""
+        candidate = self._retuned(setting.candidate, setting)
+        if self.options.executor != "inductor":
+            return settings(candidate, self.model, self.options.shard_size)
+        graph = with_small_segments_interpreted(candidate.graph, candidate.estimate, self.model)
+        candidate = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
+        return settings(candidate, self.exact, self.options.shard_size)
 
     def _start(self) -> Candidate:
         """The local rewrites come before the division into forward and backward, which copies what they match."""
@@ -161,6 +197,7 @@ class _Search:
         """Give `rule`'s last rewrite whatever the list of savings lacks to add up to the whole."""
         rewrites = list(candidate.rewrites)
         rest = self.unrewritten.estimate.peak - candidate.estimate.peak - sum(each.saved for each in rewrites)
-        for index in [index for index, each in enumerate(rewrites) if each.rule == rule][-1:]:
+        credited = [index for index, each in enumerate(rewrites) if each.rule == rule] or [*range(len(rewrites))][:1]
+        for index in credited[-1:]:
             rewrites[index] = replace(rewrites[index], saved=rewrites[index].saved + rest)
         return replace(candidate, rewrites=tuple(rewrites))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,9 +15,10 @@ from lowtide.capture.tangents import likely_tangents, specialised
 from lowtide.compat.aot import Returns
 from lowtide.compat.symbolic import is_fake, undisturbed
 from lowtide.errors import BudgetError
+from lowtide.execute.kernels import footprint_of
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.model.estimate import Model
+from lowtide.model.estimate import Footprint, Model
 from lowtide.options import Options
 from lowtide.passes.search import Plan, plan
 from lowtide.report.record import Input, Recording, Refusal, current_recording
@@ -33,6 +35,7 @@ class Program:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
+        self._footprint: Footprint | None = None
         self._runners: list[Runner] = []
         self._chosen: dict[tuple[int, ...], Runner] = {}
 
@@ -67,8 +70,9 @@ class Program:
             expected = {self.returns.with_tangent[position] for position in self._expected}
             spare = frozenset(cut.args[index] for index in self.returns.users if index not in expected)
             graph = specialised(graph, self._expected)
-        planned = plan(graph, self.options, spare)
         has_data = not any(isinstance(arg, Tensor) and (arg.is_meta or is_fake(arg)) for arg in args)
+        self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
+        planned = plan(graph, self.options, spare, self._footprint)
         if has_data:
             self._check_budget(planned)
         options = self.options if has_data else replace(self.options, executor="aten")
@@ -77,8 +81,10 @@ class Program:
 
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
         budget = self.options.budget
-        limit = budget if isinstance(budget, int) else _OUTGROWN * planned.estimate.peak
-        return Model(planned.executor, sizes).estimate(planned.graph).peak <= limit
+        if isinstance(budget, int):
+            return Model(planned.executor, sizes, self._footprint).estimate(planned.graph).peak <= budget
+        now, then = (Model(planned.executor, each).estimate(planned.graph).peak for each in (sizes, planned.sizes))
+        return now <= _OUTGROWN * then
 
     def _check_budget(self, planned: Plan) -> None:
         budget, estimate = self.options.budget, planned.estimate
@@ -94,10 +100,9 @@ class Program:
     def _resized(self, planned: Plan, sizes: Sizes) -> Plan:
         if sizes == planned.sizes:
             return planned
-        model = Model(planned.executor, sizes)
-        return replace(
-            planned, estimate=model.estimate(planned.graph), before=model.estimate(planned.unrewritten), sizes=sizes
-        )
+        estimate = Model(planned.executor, sizes, self._footprint).estimate(planned.graph)
+        before = Model(planned.executor, sizes).estimate(planned.unrewritten)
+        return replace(planned, estimate=estimate, before=before, sizes=sizes)
 
     def _record(self, recording: Recording, planned: Plan, args: Sequence[Any]) -> None:
         inputs = []

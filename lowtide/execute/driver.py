@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import partial
-from typing import Any
 
 from lowtide.execute import host
 from lowtide.execute.codegen import Code, Runnable, Step
@@ -14,7 +13,6 @@ from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
     ADD_PRODUCT,
-    ROWS,
     Constant,
     Loop,
     OnDemand,
@@ -23,9 +21,8 @@ from lowtide.graph.intrinsics import (
     Transfer,
     is_fence,
 )
-from lowtide.graph.ir import Graph, Op, Value, map_leaves
+from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.segments import Segment, donations, segmented, views_for
-from lowtide.graph.sizes import is_symbolic, plain
 from lowtide.options import Options
 
 
@@ -60,7 +57,7 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
 def _step(op: Op, options: Options) -> Op | Step:
     target = op.target
     if isinstance(target, Loop):
-        return Step(loop_runner(target, op.values, runnable(_body(target), options)), op.args, op.values)
+        return Step(loop_runner(target, op.values, runnable(target.body, options)), op.args, op.values)
     if isinstance(target, OnDemand):
         body = runnable(target.body, Options(executor="aten"))  # it seldom runs, so it is not worth compiling
         return Step(on_demand_runner(body, op.result, target.exposed), op.args, op.values)
@@ -73,23 +70,3 @@ def _step(op: Op, options: Options) -> Op | Step:
     if isinstance(target, Replay):
         return op.but(target=replayer(target))
     return op.but(target=add_product) if target is ADD_PRODUCT else op
-
-
-def _body(loop: Loop) -> Graph:
-    """With a constant for the rows where every shard has the same, since static code compiles sooner."""
-    if is_symbolic(loop.extent) or (loop.extent > loop.rows and loop.extent % loop.rows):
-        return loop.body
-    rows, fixed = {ROWS: min(loop.rows, loop.extent)}, {}
-
-    def fix(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            if leaf not in fixed:
-                fixed[leaf] = leaf.like(shape=map_leaves(leaf.shape, fix), stride=map_leaves(leaf.stride, fix))
-            return fixed[leaf]
-        return plain(leaf.xreplace(rows)) if is_symbolic(leaf) else leaf
-
-    def fix_op(op: Op) -> Op:
-        args, kwargs, results = map_leaves((op.args, op.kwargs, op.results), fix)
-        return op.but(args=args, kwargs=kwargs, results=results)
-
-    return loop.body.but(inputs=map(fix, loop.body.inputs), ops=map(fix_op, loop.body.ops))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
 
+from lowtide.compat.footprint import Event, allocation_tracer
 from lowtide.compat.inductor import compile_kernels, inductor_decompositions
 from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
 from lowtide.errors import survive
@@ -23,7 +24,8 @@ from lowtide.progress import progress
 
 counts: Counter[str] = Counter()
 
-_shared: weakref.WeakValueDictionary[Any, Kernels] = weakref.WeakValueDictionary()
+_shared: dict[Any, Kernels] = {}
+_REMEMBERED_SEGMENTS = 1024
 _REMEMBERED_SHAPES = 1024
 
 
@@ -31,20 +33,28 @@ def kernels_for(segment: Segment, donated: tuple[int, ...], strict: bool) -> Ker
     code = Code(segment.inputs, segment.ops, segment.outputs)
     types = tuple((value.shape, value.dtype, value.device) for value in segment.inputs)
     key = code.key, types, donated, strict, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    if len(_shared) >= _REMEMBERED_SEGMENTS:
+        del _shared[next(iter(_shared))]
     try:
         return _shared.get(key) or _shared.setdefault(key, Kernels(segment, code, donated, strict))
     except TypeError:  # a constant without a hash
         return Kernels(segment, code, donated, strict)
 
 
+def footprint_of(segment: Segment, donated: tuple[int, ...], sizes: Sizes, *, strict: bool) -> list[Event] | None:
+    return kernels_for(segment, donated, strict).footprint([concrete(x.stride, sizes) for x in segment.inputs], sizes)
+
+
 @dataclass
 class _Variant:
-    """Code for the inputs whose strides follow `strides`. `free` says where to read each stride that follows nothing."""
+    """Code for inputs whose strides follow `strides`. `free` says where to read each stride that follows nothing."""
 
     strides: list[Shape]
     free: dict[sympy.Symbol, tuple[int, int]]
     conditions: list[Any]
     run: Callable[[list[Any], Sizes], Sequence[Any]]
+    trace: Callable[[list[Any], Sizes], list[Event]] | None = None
+    footprints: dict[Any, list[Event] | None] = field(default_factory=dict)
 
     def bind(self, strides: Sequence[Shape], sizes: Sizes) -> Sizes | None:
         sizes = {**sizes, **{symbol: strides[index][dim] for symbol, (index, dim) in self.free.items()}}
@@ -66,6 +76,21 @@ class Kernels:
         key = tuple([sizes[symbol] for symbol in self._symbols]), tuple(map(Tensor.stride, inputs))
         variant, bound = self._chosen.get(key) or self._choose(key)
         return variant.run(inputs, bound)
+
+    def footprint(self, strides: Sequence[Shape], sizes: Sizes) -> list[Event] | None:
+        """What a call would allocate and free, in order. This compiles the segment."""
+        key = tuple(sizes[symbol] for symbol in self._symbols), tuple(strides)
+        variant, bound = self._chosen.get(key) or self._choose(key)
+        if key not in variant.footprints:
+            pairs = zip(self._inputs, strides, strict=True)
+            try:
+                metas = [
+                    torch.empty_strided(concrete(x.shape, bound), s, dtype=x.dtype, device="meta") for x, s in pairs
+                ]
+                variant.footprints[key] = variant.trace and variant.trace(metas, bound)
+            except Exception:  # a library call that meta tensors cannot make; the model's own figure stands
+                variant.footprints[key] = None
+        return variant.footprints[key]
 
     def _choose(self, key: tuple[tuple[int, ...], tuple[Shape, ...]]) -> tuple[_Variant, Sizes]:
         sizes, strides = dict(zip(self._symbols, key[0], strict=True)), key[1]
@@ -97,7 +122,7 @@ class Kernels:
             survive(error, "Inductor", "That part runs as ATen calls", strict=self._strict)
             return _Variant(strides, free, [], self._code.compile()), sizes
 
-    def _generate(self, scope: Scope, strides: list[Shape]) -> tuple[list[Any], Callable[..., Sequence[Any]]]:
+    def _generate(self, scope: Scope, strides: list[Shape]) -> tuple[list[Any], Callable[..., Any], Callable[..., Any]]:
         counts["compiled"] += 1
         symbols = [symbol for symbol, number in scope.numbers.items() if type(number) is not int]
         calls = self._code.compile(evaluate_traced)
@@ -114,7 +139,13 @@ class Kernels:
             inputs[:0] = [sizes[symbol] for symbol in symbols]
             return generated(inputs)
 
-        return scope.conditions(), run
+        tracer = cache(lambda: allocation_tracer(generated))
+
+        def trace(inputs: list[Any], sizes: Sizes) -> list[Event]:
+            inputs[:0] = [sizes[symbol] for symbol in symbols]
+            return [Event(nbytes, None if at is None else at - len(symbols)) for nbytes, at in tracer()(inputs)]
+
+        return scope.conditions(), run, trace
 
 
 def _general_strides(value: Value, actual: Shape, sizes: Sizes) -> Shape:

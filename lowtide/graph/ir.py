@@ -102,6 +102,8 @@ class Op:
     origin: Origin = NOWHERE
     # True inside the user's own `torch.utils.checkpoint`.
     checkpointed: bool = False
+    # True if the driver is to run it, whatever the executor.
+    interpreted: bool = False
 
     @cached_property
     def operands(self) -> tuple[Value, ...]:

@@ -33,7 +33,7 @@ class Segment:
 
 def is_generated(op: Op) -> bool:
     """Draws stay with the driver, which keeps their order and eager's numbers. So do writes that a pass chose."""
-    if not isinstance(op.target, (OpOverload, HigherOrderOperator)) or op.is_random:
+    if not isinstance(op.target, (OpOverload, HigherOrderOperator)) or op.is_random or op.interpreted:
         return False
     if op.writes and op.target is not aten.copy_.default:
         return False

@@ -54,7 +54,7 @@ def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:
     if allocated > machine.mapped_above:
         time += allocated / machine.mapping_bandwidth
     launch = machine.launch / 4 if kernel.fused else machine.launch
-    return time + launch + machine.entry * kernel.enters
+    return time + launch + (machine.entry if kernel.enters else 0)
 
 
 def seconds_alone(op: Op, sizes: Sizes) -> float:

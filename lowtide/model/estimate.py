@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+from lowtide.compat.footprint import Event
 from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.segments import Segment
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.model.cost import machine_for, seconds
 from lowtide.model.kernels import Kernel, kernels_of
 from lowtide.model.scratch import scratch_bytes
+
+Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +72,13 @@ class Estimate:
 
 
 class Model:
-    """Estimates graphs for one executor at one choice of sizes."""
+    """Estimates graphs for one executor at one choice of sizes.
 
-    def __init__(self, executor: str, sizes: Sizes) -> None:
-        self.executor, self.sizes = executor, sizes
+    Inside a generated segment it goes by Inductor's rules of thumb. Given `footprint`, it asks the compiled code.
+    """
+
+    def __init__(self, executor: str, sizes: Sizes, footprint: Footprint | None = None) -> None:
+        self.executor, self.sizes, self.footprint = executor, sizes, footprint
         self._kernels: dict[Graph, list[Kernel]] = {}
         self._bodies: dict[tuple[Graph, int], Estimate] = {}
 
@@ -93,10 +100,11 @@ class Model:
         rows = max(1, min(rows, extent))
         full, rest = divmod(extent, rows)
         machine = machine_for(op.result.device)
-        time = full * self.body(op.target, rows).seconds + (self.body(op.target, rest).seconds if rest else 0)
+        shard = self.body(op.target, rows)
+        time = (full + (rest and (1 + rest / rows) / 2)) * shard.seconds  # a short last shard still reads the weights
         time += (full + bool(rest)) * len(op.target.body.inputs) * machine.launch / 4
         filled = sum(value.nbytes(self.sizes) for value in op.values)
-        return self.body(op.target, rows).working, time + filled / machine.bandwidth
+        return shard.working, time + filled / machine.bandwidth
 
     def _estimate(self, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
         last_read = {graph.root(value): index for index, kernel in enumerate(kernels) for value in kernel.reads}
@@ -124,7 +132,34 @@ class Model:
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
         homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
         held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
-        return Estimate([kernel.op for kernel in kernels], scratch, times, lifetimes, held)
+        estimate = Estimate([kernel.op for kernel in kernels], scratch, times, lifetimes, held)
+        return self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
+
+    def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
+        """Bring each segment's peak to that of its compiled code, by way of its kernels' scratch bytes."""
+        assert self.footprint
+        stored = [live - scratch for live, scratch in zip(estimate.live, estimate.scratch, strict=True)]
+        scratch = list(estimate.scratch)
+        ends = {lifetime.value: lifetime for lifetime in estimate.lifetimes}
+        escapes = set(map(graph.root, escaping(graph)))
+        for first, kernel in enumerate(kernels):
+            if (
+                not kernel.enters
+                or (events := self.footprint(kernel.enters.segment, kernel.enters.donated, sizes)) is None
+            ):
+                continue
+            span = range(first, first + kernel.enters.kernels)
+            roots = [graph.root(value) for value in kernel.enters.segment.inputs]
+            dying = {root: index for index, root in enumerate(roots) if root in ends and ends[root].last < span.stop}
+            freed = {index: ends[root].nbytes for root, index in dying.items() if root not in escapes}
+            changes = (nbytes if index is None else -freed.get(index, 0) for nbytes, index in events)
+            before = stored[first] - sum(ends[value].nbytes for value in kernel.creates)
+            before += sum(ends[root].nbytes for root in dying if ends[root].last < first)  # overwritten at once
+            peak = before + max(accumulate(changes, initial=0))
+            highest = max(span, key=stored.__getitem__)
+            for index in span:
+                scratch[index] += peak - stored[index] if index == highest else min(0, peak - stored[index])
+        return replace(estimate, scratch=scratch)
 
 
 def _freeing_points(kernels: list[Kernel]) -> list[int]:

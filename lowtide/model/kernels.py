@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +26,12 @@ _SCATTERS = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_i
 _BUFFERED = {"cat", "copy_", "cumsum", "avg_pool2d", "_low_memory_max_pool_with_offsets", "avg_pool2d_backward"}
 
 
+class Entry(NamedTuple):
+    segment: Segment
+    donated: tuple[int, ...]
+    kernels: int
+
+
 @dataclass(slots=True)
 class Kernel:
     op: Op
@@ -33,7 +41,7 @@ class Kernel:
     fused: Collection[Op] = ()
     overwritable: Collection[Value] = ()  # what its result may take the place of, if this is the last read
     frees: bool = True  # a CPU's neighbouring kernels are one call, and nothing is freed inside it
-    enters: bool = False  # the first of its segment
+    enters: Entry | None = None  # on the first of its segment
 
 
 def kernels_of(graph: Graph, executor: str, owned: Collection[Value] = ()) -> list[Kernel]:
@@ -59,7 +67,7 @@ class _Fusion:
     """Which values of a segment get a buffer, by Inductor's rules."""
 
     def __init__(self, graph: Graph, segment: Segment, donated: tuple[int, ...]) -> None:
-        self.graph = graph
+        self.graph, self.segment, self.donated = graph, segment, donated
         self.ops = [op for op in segment.ops if not op.is_view]
         self.outputs = set(segment.outputs)
         self.ours = {*(segment.inputs[index] for index in donated), *(x for op in self.ops for x in op.values)}
@@ -70,11 +78,11 @@ class _Fusion:
 
     def kernels(self) -> list[Kernel]:
         kernels = list(self._without_internal_buffers(list(self._buffered())))
-        for kernel, following in zip(kernels, kernels[1:], strict=False):
+        for kernel, following in pairwise(kernels):
             on_cpu = kernel.op.values[0].device.type == "cpu"
             kernel.frees = not (on_cpu and kernel.fused and following.fused and kernel.op.name not in _SCATTERS)
         for kernel in kernels[:1]:
-            kernel.enters = True
+            kernel.enters = Entry(self.segment, self.donated, len(kernels))
         return kernels
 
     def _buffered(self) -> Iterator[Kernel]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lowtide.graph.intrinsics import CUT
-from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
@@ -35,7 +35,9 @@ class Attempt:
         region, graph = self.region, self.region.graph
         whole = {*map(graph.base, region.obstacles.values()), *filter(region.is_wide, self._stored)}
         gradients = set(map(graph.base, graph.returned))
-        return sum(graph.nbytes(value) for value in whole - gradients if value in graph.producer and region.is_wide(value))
+        return sum(
+            graph.nbytes(value) for value in whole - gradients if value in graph.producer and region.is_wide(value)
+        )
 
     def dissolves(self, value: Value) -> bool:
         if value not in self.region.graph.producer:  # it was part of an op that is now opened
@@ -56,7 +58,7 @@ def splits_of(shape: Shape) -> list[Split]:
 
 def can_seed(graph: Graph, value: Value) -> bool:
     maker = graph.producer.get(graph.base(value))
-    is_computed = maker is not None and not hasattr(maker.target, "body")
+    is_computed = maker is not None and not isinstance(maker.target, Intrinsic)
     return is_computed and value.dtype is not None and value.numel not in (0, 1)
 
 

@@ -13,6 +13,7 @@ from lowtide.compat.symbolic import Scope
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value, map_leaves
+from lowtide.graph.kinds import FACTORIES
 from lowtide.graph.sizes import Size, dense_strides
 from lowtide.passes.shard import windows
 from lowtide.passes.shard.split import Combiner, Placement, Split
@@ -25,8 +26,9 @@ _SIZED = ("expand", "full", "zeros", "ones", "empty")
 class Body:
     """`before` collects the ops that prepare the loop's operands, and `builder` those that run on each shard."""
 
-    def __init__(self, graph: Graph, before: Builder, scope: Scope) -> None:
+    def __init__(self, graph: Graph, before: Builder, scope: Scope, *, inlines: bool) -> None:
         self.graph, self.before, self.builder = graph, before, Builder(scope)
+        self.inlines = inlines
         self.shards: dict[tuple[Value, Split | None], Value] = {}
         self.operands: list[tuple[Value, int | None, Value]] = []  # outside, where it is cut, inside
         self._helpers: dict[object, Value] = {}
@@ -96,11 +98,23 @@ class Body:
         return self.builder.trace(torch.where, self.kept_rows(split), shard, neutral(combiner, shard.dtype))
 
     def _operand(self, value: Value, split: Split | None) -> Value:
+        maker = self.graph.producer.get(value)
+        if split is None and (value, None) not in self.shards and self.inlines and maker and self._is_constant(maker):
+            renamed = {operand: self.whole(operand) for operand in maker.operands}
+            self.builder.ops.append(maker.copied(renamed))
+            self.shards[value, None] = renamed[value]
         if (value, split) not in self.shards:
             self.shards[value, split] = (
                 self._cut(self._in_rows(value, split), split.dim) if split else self._cut(value, None)
             )
         return self.shards[value, split]
+
+    def _is_constant(self, op: Op) -> bool:
+        """A generated kernel computes these as it goes, which is quicker than reading them."""
+        if op.is_view:
+            maker = self.graph.producer.get(op.args[0])
+            return maker is not None and self._is_constant(maker)
+        return op.name in FACTORIES and not op.operands and op.result not in self.graph.written
 
     def _in_rows(self, value: Value, split: Split) -> Value:
         shape = split.with_rows(split.extent)

@@ -64,7 +64,7 @@ class _Output:
 
 def _loop(region: Region, stage: Stage, scope: Scope, context: Context) -> list[Op]:
     graph, origin = region.graph, stage.stored[0].origin
-    body = Body(graph, context.builder(origin), scope)
+    body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")
     outputs, pieces = [], []
     for op in stage.ops:
         placement = region.placements[op]

@@ -30,7 +30,7 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     live = {lifetime.value: lifetime.nbytes for lifetime in estimate.live_at(estimate.peak_index)}
     kinds: Counter[object] = Counter()
     for value, nbytes in live.items():
-        if can_seed(candidate.graph, value):
+        if can_seed(candidate.graph, value) and not _feeds_a_loop(candidate.graph, value):
             kinds[value.numel] += nbytes
     for numel, nbytes in kinds.most_common(_KINDS_TRIED):
         if nbytes >= _WORTHWHILE * estimate.peak:
@@ -47,6 +47,13 @@ def shard_losses(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         yield from _proposals(candidate, [value for value in zone if value.numel == widest.numel], context, forced=True)
 
 
+def _feeds_a_loop(graph: Graph, value: Value) -> bool:
+    """Then it must exist whole, since loops do not merge."""
+    return any(
+        isinstance(op.target, Loop) or (op.is_view and _feeds_a_loop(graph, op.result)) for op in graph.users[value]
+    )
+
+
 def _loss_zone(graph: Graph) -> list[Value]:
     cut = cut_of(graph)
     stored = [value for op in graph.ops if op.writes for value in op.operands]  # as in `total += loss`
@@ -61,7 +68,9 @@ def _loss_zone(graph: Graph) -> list[Value]:
     return sorted((x for x in zone if x in graph.producer), key=lambda value: graph.position[graph.producer[value]])
 
 
-def _proposals(candidate: Candidate, kind: Sequence[Value], context: Context, forced: bool = False) -> Iterator[Proposal]:
+def _proposals(
+    candidate: Candidate, kind: Sequence[Value], context: Context, forced: bool = False
+) -> Iterator[Proposal]:
     graph, peak = candidate.graph, candidate.estimate.peak
     seed = _unsliced(graph, kind[0])
     # A second axis costs more passes. It pays where a wider accumulator, or the lowest peak, is at stake.

@@ -1,0 +1,42 @@
+"""Leaving to ATen the segments that are not worth compiling: each takes seconds to build, and these save microseconds."""
+
+from __future__ import annotations
+
+from lowtide.compat.schemas import HigherOrderOperator
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.segments import Segment, segmented
+from lowtide.model.cost import seconds_alone
+from lowtide.model.estimate import Estimate, Model
+
+# What they may cost in all, as shares of the step's time and of its working memory.
+_TIME, _MEMORY = 0.015, 0.01
+_TRIES = 4
+
+
+def with_small_segments_interpreted(graph: Graph, estimate: Estimate, model: Model) -> Graph:
+    segments = [part for part in segmented(graph) if isinstance(part, Segment) and not _needs_compiling(part)]
+    cost = {part: sum(seconds_alone(op, graph.sizes) for op in part.ops if not is_heavy(op)) for part in segments}
+    chosen, allowance = [], _TIME * estimate.seconds
+    for segment in sorted(segments, key=cost.__getitem__):
+        if (allowance := allowance - cost[segment]) >= 0:
+            chosen.append(segment)
+    for _ in range(_TRIES):
+        copies = {op: op.but(interpreted=True) for part in chosen for op in part.ops if not op.is_view}
+        trial = graph.replacing({op: [copy] for op, copy in copies.items()})
+        after = model.estimate(trial)
+        too_high = {
+            op for op, live in zip(after.ops, after.live, strict=True) if live > (1 + _MEMORY) * estimate.working
+        }
+        if not too_high:
+            return trial
+        chosen = [part for part in chosen if not any(copies.get(op) in too_high for op in part.ops)]
+    return graph
+
+
+def _needs_compiling(segment: Segment) -> bool:
+    return any(map(_is_a_template, segment.ops))
+
+
+def _is_a_template(op: Op) -> bool:
+    return isinstance(op.target, HigherOrderOperator) or op.target.namespace == "inductor"
