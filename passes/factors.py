@@ -109,9 +109,9 @@ def _reduction_to_a_number(graph: Graph, op: Op) -> list[Op]:
 
 
 def _waits_for(graph: Graph, reader: Op, summary: tuple[Op, ...]) -> bool:
-    """Does `reader` take a number that follows from the summary's, by way of small tensors only?"""
+    """Does `reader` share a number with others that follows from the summary's, by way of small tensors only?"""
     limit = summary[0].operands[0].numel
-    pending, seen = [x for x in reader.operands if x.numel == 1], set()
+    pending, seen = [x for x in reader.operands if x.numel == 1 and len(graph.users[x]) > 1], set()
     while pending:
         op = graph.producer.get(pending.pop())
         if op in summary:

@@ -43,8 +43,9 @@ def reusing_buffers(graph: Graph) -> tuple[Graph, list[Op]]:
         if copy.target is aten.copy_.default and (chain := buffers.chain_into(copy, taken=chosen)):
             chosen.update(zip(chain, [copy.args[0], *(op.result for op in chain)], strict=False))
             renamed[copy.result], replacements[copy] = copy.args[1], []
+    delivered = set(renamed.values())  # these now live in an input
     for op in graph.ops:
-        if op not in chosen and (free := buffers.dying_at(op)):
+        if op not in chosen and (free := [x for x in buffers.dying_at(op) if graph.root(x) not in delivered]):
             chosen[op] = free[0]
     replacements |= {op: _writing_to(op, buffer) for op, buffer in chosen.items()}
     changed = list(chosen)

@@ -14,6 +14,7 @@ from lowtide.capture.backend import Backend
 from lowtide.capture.overrides import running_eagerly
 from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import TRACING_ERRORS, settings_patcher
+from lowtide.compat.steps import tracing_backward
 from lowtide.options import Options
 from lowtide.report.record import Refusal, note_refusal
 
@@ -32,7 +33,8 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
             return function(*args, **kwargs)
         restore = apply_settings()
         try:
-            return compiled(*args, **kwargs)
+            with tracing_backward():
+                return compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
             if whole or not isinstance(cause, SecondOrderError) or cause.code is not entry.__code__:

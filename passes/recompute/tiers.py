@@ -23,7 +23,7 @@ _WORTHWHILE = 0.02
 
 
 def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
-    if not candidate.graph.ops:
+    if not candidate.estimate.ops:
         return
     estimate, budget = candidate.estimate, context.options.budget
     graph, boundary = with_boundary(candidate.graph, context.model)

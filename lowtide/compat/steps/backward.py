@@ -1,34 +1,38 @@
-"""`backward()` inside a graph becomes `autograd.grad` on fake tensors, which have none of the real ones' hooks."""
+"""`backward()` inside a graph becomes `autograd.grad` on fake tensors. Where that would differ, the graph ends."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 
-from lowtide.compat.steps.intercept import end_graph, intercepts
+from lowtide.compat.steps.intercept import Reach, end_graph, intercepts
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-@intercepts(TensorVariable, "method_backward")
+@intercepts(TensorVariable, "method_backward", Reach.BACKWARD)
 def _backward(trace: Any, loss: Any, tx: Any, *args: Any, **kwargs: Any) -> VariableTracker:
     for argument in tx.output.graphargs:
-        if not argument.is_tensor or not getattr(argument.example, "requires_grad", False):
-            continue
-        for name in _HOOKS:
-            hooks = getattr(argument.example, name)
-            if hooks:
-                end_graph(
-                    "backward() would skip a gradient hook",
-                    "Remove the hook, or do its work on `.grad` after backward(), to get one graph.",
-                )
-            check = GuardBuilder.NONE_MATCH if hooks is None else GuardBuilder.SEQUENCE_LENGTH
-            install_guard(AttrSource(argument.source, name).make_guard(check))
+        if argument.is_tensor and getattr(argument.example, "requires_grad", False):
+            _require_plain_leaf(argument.example, argument.source)
     # Dynamo is about to note on each dropped gradient where it came from, and all its `None`s are one object.
     for changes in tx.output.side_effects.store_attr_mutations.values():
         if isinstance(changes.get("grad"), ConstantVariable):
             changes["grad"] = ConstantVariable(None)
     return trace(loss, tx, *args, **kwargs)
+
+
+def _require_plain_leaf(tensor: Any, source: Any) -> None:
+    if not tensor.is_leaf:  # if the graph has no leaf either, Dynamo would skip the backward without a word
+        end_graph("backward() goes on into code before this graph", "Remove the graph break before it.")
+    if not isinstance(tensor, nn.Parameter):
+        install_guard(AttrSource(source, "grad_fn").make_guard(GuardBuilder.NONE_MATCH))
+    for name in _HOOKS:
+        if hooks := getattr(tensor, name):
+            end_graph("backward() would skip a gradient hook", "Do the hook's work on `.grad` after backward().")
+        check = GuardBuilder.NONE_MATCH if hooks is None else GuardBuilder.SEQUENCE_LENGTH
+        install_guard(AttrSource(source, name).make_guard(check))

@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, NoReturn, TypeVar
 
 from torch._dynamo import error_on_graph_break
@@ -22,8 +23,14 @@ T = TypeVar("T")
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
+class Reach(IntEnum):
+    """Which wrappers act: a module needs only those that keep a traced `backward()` right."""
+
+    NONE, BACKWARD, STEPS = range(3)
+
+
 class _Thread(threading.local):
-    active = False
+    reach = Reach.NONE
     offload = False
 
 
@@ -40,12 +47,21 @@ class UntraceableError(Exception):
 
 @contextmanager
 def tracing_steps(*, offload: bool = False) -> Iterator[None]:
-    outer = _thread.active, _thread.offload
-    _thread.active, _thread.offload = True, offload
+    outer = _thread.reach, _thread.offload
+    _thread.reach, _thread.offload = Reach.STEPS, offload
     try:
         yield
     finally:
-        _thread.active, _thread.offload = outer
+        _thread.reach, _thread.offload = outer
+
+
+@contextmanager
+def tracing_backward() -> Iterator[None]:
+    outer, _thread.reach = _thread.reach, max(_thread.reach, Reach.BACKWARD)
+    try:
+        yield
+    finally:
+        _thread.reach = outer
 
 
 def wants_offload() -> bool:
@@ -63,7 +79,7 @@ def as_one_graph() -> Iterator[None]:
         raise UntraceableError(str(error).strip().partition("\n")[0], source) from error
 
 
-def intercepts(owner: Any, name: str) -> Callable[[Interceptor], Interceptor]:
+def intercepts(owner: Any, name: str, reach: Reach = Reach.STEPS) -> Callable[[Interceptor], Interceptor]:
     """Route calls of `owner.name` through the decorated function, which gets the original as its first argument."""
 
     def install(interceptor: Interceptor) -> Interceptor:
@@ -71,7 +87,7 @@ def intercepts(owner: Any, name: str) -> Callable[[Interceptor], Interceptor]:
 
         @functools.wraps(original)
         def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return interceptor(original, *args, **kwargs) if _thread.active else original(*args, **kwargs)
+            return interceptor(original, *args, **kwargs) if _thread.reach >= reach else original(*args, **kwargs)
 
         setattr(owner, name, dispatch)
         return interceptor

@@ -6,6 +6,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from torch._dynamo import guards
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, VariableTracker
@@ -44,6 +45,12 @@ def _wrap(wrap: Any, builder: Any, value: Any) -> VariableTracker:
         offload_state(value)
     # Dynamo's own model of an optimizer reads the real `.grad`, which a traced backward has not filled.
     return builder.wrap_user_defined(value)
+
+
+@intercepts(guards, "match_on_id_for_tensor")
+def _gradients_are_new_each_step(by_identity: Any, guard: Any) -> bool:
+    # A parameter that is first met as a key of the state is guarded by identity, and so would its gradient be.
+    return by_identity(guard) and not guard.name.endswith(".grad")
 
 
 @intercepts(InstructionTranslatorBase, "call_function")
