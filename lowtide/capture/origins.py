@@ -32,8 +32,8 @@ def _origin(stack_trace: str, module_path: str, backward: bool) -> Origin:
     if not frames:
         return Origin(module=module, backward=backward)
     frame = frames[-1]
-    return Origin(f"{_short(frame['file'])}:{frame['line']}", (frame["code"] or "").strip(), module, backward)
+    return Origin(f"{short_path(frame['file'])}:{frame['line']}", (frame["code"] or "").strip(), module, backward)
 
 
-def _short(file: str) -> str:
+def short_path(file: str) -> str:
     return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)

@@ -13,7 +13,8 @@ from lowtide.capture.joint import Joint
 from lowtide.capture.runner import Runner
 from lowtide.capture.tangents import likely_tangents, specialised
 from lowtide.compat.aot import Returns
-from lowtide.compat.symbolic import is_fake, undisturbed
+from lowtide.compat.dataless import has_data
+from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import BudgetError
 from lowtide.execute.kernels import footprint_of
 from lowtide.graph.intrinsics import cut_of
@@ -68,15 +69,14 @@ class Program:
         spare = frozenset(graph.returned)
         if self.returns and (cut := cut_of(graph)):
             expected = {self.returns.with_tangent[position] for position in self._expected}
-            spare = frozenset(cut.args[index] for index in self.returns.users if index not in expected)
+            spare = frozenset(cut.args[index] for index in range(self.returns.users.start, self.returns.count) if index not in expected)
             graph = specialised(graph, self._expected)
-        has_data = not any(isinstance(arg, Tensor) and (arg.is_meta or is_fake(arg)) for arg in args)
+        has_data = _has_data(args)
         self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
         planned = plan(graph, self.options, spare, self._footprint)
         if has_data:
             self._check_budget(planned)
-        options = self.options if has_data else replace(self.options, executor="aten")
-        self._runners.append(Runner(planned, self.joint.graph, self._expected, options))
+        self._runners.append(Runner(planned, self.joint.graph, self._expected, self.options, has_data=has_data))
         return self._runners[-1]
 
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
@@ -109,6 +109,14 @@ class Program:
         for tensor in (arg for arg in args if isinstance(arg, Tensor)):
             recording.storages.append(storage := tensor.untyped_storage())
             is_computed = tensor.grad_fn is not None and bool(recording.runs)
-            inputs.append(Input(id(storage), storage.nbytes(), isinstance(tensor, nn.Parameter), is_computed))
+            is_weight = isinstance(tensor, nn.Parameter)
+            inputs.append(Input(id(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
         recording.runs.append((planned, inputs))
         recording.refusals += self.refusals
+        recording.has_data &= _has_data(args)
+        if isinstance(budget := self.options.budget, int):
+            recording.budget = min(budget, recording.budget or budget)
+
+
+def _has_data(args: Sequence[Any]) -> bool:
+    return all(has_data(arg) for arg in args if isinstance(arg, Tensor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from lowtide.capture.tangents import specialised
 from lowtide.compat.symbolic import undisturbed
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.driver import runnable
+from lowtide.execute.hollow import hollow
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, concrete
@@ -27,15 +28,19 @@ _WORTH_ADDING_BYTES = 64 << 10
 class Runner:
     """`expected` are the positions of the tangents that the plan is for."""
 
-    def __init__(self, plan: Plan, original: Graph, expected: frozenset[int], options: Options) -> None:
+    def __init__(
+        self, plan: Plan, original: Graph, expected: frozenset[int], options: Options, *, has_data: bool = True
+    ) -> None:
+        self._runnable: Callable[..., Runnable] = runnable if has_data else hollow
         self.plan, self.expected, self._original, self._options = plan, expected, original, options
         self._backwards: dict[Any, Runnable] = {}
         cut = cut_of(original)
         if cut is None:
-            self._forward, self._promised = runnable(plan.graph, options, is_step=True), original.outputs
+            self._forward, self._promised = self._runnable(plan.graph, options, is_step=True), original.outputs
             return
         self.halves = halves_of(plan.graph, original)
-        self._forward, self._promised, self._tangents = runnable(self.halves.forward, options), cut.args, cut.values
+        self._forward = self._runnable(self.halves.forward, options)
+        self._promised, self._tangents = cut.args, cut.values
         backward = self.halves.backward
         self._overwritten = [index for index, value in enumerate(self.halves.saved) if value in backward.written]
         self._overwritten = [index for index in self._overwritten if self.halves.saved[index] in self.halves.owned]
@@ -78,7 +83,7 @@ class Runner:
             graph = backward_for(self.halves, specialised(self._original.but(sizes=graph.sizes), present))
         elif added:
             graph = adding_into(graph, added)
-        return runnable(graph, self._options, () if kept else self.halves.owned)
+        return self._runnable(graph, self._options, () if kept else self.halves.owned)
 
 
 def _with_strides_of(value: Value, tensor: Tensor, sizes: Sizes) -> Tensor:

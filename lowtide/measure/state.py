@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.compat import torchscript
+from lowtide.compat.dataless import has_data
 from lowtide.measure.reference import widen_in_place
 
 _LIBRARIES = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
@@ -69,7 +70,7 @@ class SavedState:
 
 
 def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+    return tensor.detach().to("cpu", copy=True) if has_data(tensor) else tensor
 
 
 class _SavedTensor:
@@ -81,7 +82,7 @@ class _SavedTensor:
         if self.tensor.is_leaf:
             self.tensor.grad = None
             self.tensor.data = self.memory
-        if not _identical(self.memory, self.value):
+        if has_data(self.memory) and not _identical(self.memory, self.value):
             self.tensor.data.copy_(self.value)
 
     def restore_gradient(self) -> None:

@@ -14,6 +14,7 @@ from lowtide.graph.intrinsics import CUT, Constant, OnDemand
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import factors, is_heavy, is_low_precision, is_product
 from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.model.devices import is_cpu
 from lowtide.model.kernels import Kernel
 
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
@@ -38,7 +39,7 @@ GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13)
 
 
 def machine_for(device: torch.device) -> Machine:
-    return CPU if device.type == "cpu" else GPU
+    return CPU if is_cpu(device) else GPU
 
 
 def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:

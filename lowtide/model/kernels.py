@@ -13,6 +13,7 @@ import torch
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_inlinable, is_reduction
 from lowtide.graph.segments import Segment, donations, segmented
+from lowtide.model.devices import is_cpu
 
 aten = torch.ops.aten
 
@@ -79,7 +80,7 @@ class _Fusion:
     def kernels(self) -> list[Kernel]:
         kernels = list(self._without_internal_buffers(list(self._buffered())))
         for kernel, following in pairwise(kernels):
-            on_cpu = kernel.op.values[0].device.type == "cpu"
+            on_cpu = is_cpu(kernel.op.values[0].device)
             kernel.frees = not (on_cpu and kernel.fused and following.fused and kernel.op.name not in _SCATTERS)
         for kernel in kernels[:1]:
             kernel.enters = Entry(self.segment, self.donated, len(kernels))
@@ -113,7 +114,7 @@ class _Fusion:
     def _is_worth_a_buffer(self, op: Op, reads: set[Value], fused: set[Op]) -> bool:
         if len(reads) > _READS or len(fused) > _OPS_INLINED:
             return True
-        slow = op.result.device.type == "cpu" and any(each.name in _SLOW_ON_CPU for each in fused)
+        slow = is_cpu(op.result.device) and any(each.name in _SLOW_ON_CPU for each in fused)
         return len(self.readers[op.result]) > 1 and (slow or len(reads) > _READS_IF_SHARED)
 
     def _without_internal_buffers(self, kernels: list[Kernel]) -> Iterator[Kernel]:

@@ -8,6 +8,7 @@ from lowtide.graph.intrinsics import ADD_PRODUCT
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import CASTS, factors, is_pointwise, is_product, is_reduction
 from lowtide.graph.sizes import Sizes, concrete, dense_strides, evaluate
+from lowtide.model.devices import is_cpu
 
 _NEED_CONTIGUOUS = ("softmax", "layer_norm", "embedding_dense_backward", "group_norm")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -17,7 +18,7 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
     tensors = [value for value in op.operands if value.dtype]
     if not tensors or not op.values or not op.result.dtype:
         return 0
-    on_cpu = op.result.device.type == "cpu"
+    on_cpu = is_cpu(op.result.device)
     if op.target is ADD_PRODUCT and on_cpu:
         return sum(_as(value, op.result.dtype, sizes) for value in factors(op))
     if is_product(op):
@@ -50,7 +51,7 @@ def _packed(matrix: Value, sizes: Sizes) -> int:
     if (across == 1 and (down >= columns or rows == 1)) or (down == 1 and (across >= rows or columns == 1)):
         return 0
     assert matrix.dtype
-    return rows * columns * matrix.dtype.itemsize if matrix.device.type == "cpu" else matrix.nbytes(sizes)
+    return rows * columns * matrix.dtype.itemsize if is_cpu(matrix.device) else matrix.nbytes(sizes)
 
 
 def _reordered(op: Op, sizes: Sizes) -> int:

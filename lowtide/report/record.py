@@ -39,12 +39,15 @@ class Input:
     nbytes: int
     is_weight: bool
     is_computed: bool  # by an earlier part of the step
+    requires_grad: bool = False
 
 
 @dataclass
 class Recording:
     runs: list[tuple[Plan, list[Input]]] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+    budget: int | None = None  # the lowest byte budget of any graph
+    has_data: bool = True
     # Held so that no two inputs get the same address.
     storages: list[Any] = field(default_factory=list)
 

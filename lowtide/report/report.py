@@ -2,77 +2,117 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
-from tabulate import tabulate
-
+from lowtide.graph.intrinsics import Loop
+from lowtide.graph.sizes import evaluate
 from lowtide.passes.search import Plan
+from lowtide.report.coverage import coverage
+from lowtide.report.holdings import Holdings
+from lowtide.report.page import fragment, page
 from lowtide.report.record import Recording, Refusal, Rewrite
-from lowtide.report.step import peaks_in_step
-from lowtide.report.tensors import LiveTensor, tensors_at_peak
-from lowtide.report.units import size_text
-
-_TENSORS_SHOWN = 8
+from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step
+from lowtide.report.tensors import LiveTensor, tensors_at
+from lowtide.report.text import text
 
 
 @dataclass(frozen=True)
+class ShardLoop:
+    """A loop over `extent` rows, in `shards` shards of at most `rows`."""
+
+    extent: int
+    rows: int
+    shards: int
+    source: str
+
+
+@dataclass(frozen=True, repr=False)
 class Report:
-    """Peaks are predicted totals in bytes. They include `held`: the weights, state and inputs that the graphs read."""
+    """Peaks are predicted totals in bytes. They include `held`: the weights, state and inputs that the graphs read.
+
+    `budget` is the byte budget, if there is one, and `coverage` says what it and the peaks leave out.
+    """
 
     peak_before: int
     peak_after: int
     held: int
     slowdown: float
+    budget: int | None
+    coverage: list[str]
     rewrites: list[Rewrite]
     refusals: list[Refusal]
+    loops: list[ShardLoop]
     at_peak: list[LiveTensor]
+    before: list[Moment]
+    after: list[Moment]
     plans: list[Plan]
 
     @classmethod
-    def of(cls, recording: Recording) -> Report:
+    def of(cls, recording: Recording, holdings: Holdings | None = None) -> Report:
+        holdings = holdings or Holdings.of([])
         plans = [plan for plan, _ in recording.runs]
-        inputs = {each.storage: each for _, given in recording.runs for each in given if not each.is_computed}
-        held = sum(each.nbytes for each in inputs.values())
-        offloaded = sum(plan.before.held - plan.estimate.held for plan in plans)
-        before, after = peaks_in_step(recording, rewritten=False), peaks_in_step(recording, rewritten=True)
-        highest = plans[after.index(max(after))] if plans else None
+        before, after = (moments_in_step(recording, holdings, rewritten=each) for each in (False, True))
+        held_before, held = (held_in_step(recording, holdings, rewritten=each).total() for each in (False, True))
+        highest = max(after, key=lambda moment: moment.total, default=None)
         seconds_before = sum(plan.before.seconds for plan in plans)
         return cls(
-            peak_before=held + max(before, default=0),
-            peak_after=held - offloaded + max(after, default=0),
-            held=held - offloaded,
+            peak_before=max((moment.total for moment in before), default=held_before),
+            peak_after=highest.total if highest else held,
+            held=held,
             slowdown=sum(plan.estimate.seconds for plan in plans) / seconds_before if plans else 1.0,
+            budget=recording.budget,
+            coverage=list(coverage(recording, holdings)),
             rewrites=[rewrite for plan in dict.fromkeys(plans) for rewrite in plan.rewrites],
             refusals=list(dict.fromkeys([*recording.refusals, *(each for plan in plans for each in plan.refusals)])),
-            at_peak=tensors_at_peak(highest) if highest else [],
+            loops=[loop for plan in dict.fromkeys(plans) for loop in _loops(plan)],
+            at_peak=tensors_at(plans[highest.run], highest.kernel) if highest else [],
+            before=before,
+            after=after,
             plans=plans,
         )
 
-    def __str__(self) -> str:
-        rewrites = [(each.rule, size_text(each.saved), each.detail, each.source) for each in self.rewrites]
-        refusals = [(each.rule, each.reason, each.hint, each.source) for each in self.refusals]
-        tensors = [(size_text(x.nbytes), x.type, x.op, x.module, x.source) for x in self.at_peak[:_TENSORS_SHOWN]]
-        sections = [
-            self._summary(),
-            _table(rewrites, ["rewrite", "saved", "what", "where"]) or "Nothing was rewritten.",
-            _table(refusals, ["refused", "why", "hint", "where"]),
-            _table(tensors, ["live at the peak", "tensor", "made by", "module", "where"]),
-        ]
-        return "\n\n".join(filter(None, sections))
+    @property
+    def meets_budget(self) -> bool | None:
+        """Whether the whole step's peak is within the byte budget. None without one."""
+        return None if self.budget is None else self.peak_after <= self.budget
 
-    __repr__ = __str__
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types."""
+        figures = ("peak_before", "peak_after", "held", "slowdown", "budget", "meets_budget")
+        records = ("rewrites", "refusals", "loops", "at_peak")
+        return {
+            **{name: getattr(self, name) for name in figures},
+            "graphs": len(self.plans),
+            "coverage": list(self.coverage),
+            **{name: [asdict(each) for each in getattr(self, name)] for name in records},
+            "timeline": {"before": _columns(self.before), "after": _columns(self.after)},
+        }
 
-    def _summary(self) -> str:
-        if not self.plans:
-            return "No graph ran through lowtide."
-        rows = [
-            (label, size_text(peak), size_text(peak - self.held), f"{time:.2f}x")
-            for label, peak, time in (("before", self.peak_before, 1), ("after", self.peak_after, self.slowdown))
-        ]
-        return _table(rows, ["predicted", "peak", "above weights, state and inputs", "time"])
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that needs no other file and no script. It is also written to `path`, if that is given."""
+        html = page(self)
+        if path is not None:
+            Path(path).write_text(html, encoding="utf-8")
+        return html
+
+    def _repr_html_(self) -> str:
+        return fragment(self)
+
+    def __repr__(self) -> str:
+        return text(self)
 
 
-def _table(rows: Sequence[Sequence[str]], headers: list[str]) -> str:
-    widths = [60 if header in ("what", "why", "hint") else None for header in headers]
-    return tabulate(rows, headers, maxcolwidths=widths, disable_numparse=True) if rows else ""
+def _loops(plan: Plan) -> Iterator[ShardLoop]:
+    for op in plan.graph.ops:
+        if isinstance(op.target, Loop):
+            extent = int(evaluate(op.target.extent, plan.sizes))
+            yield ShardLoop(extent, min(extent, op.target.rows), -(-extent // op.target.rows), op.origin.source)
+
+
+def _columns(moments: list[Moment]) -> dict[str, list[float]]:
+    live: dict[str, list[float]] = {kind: [each.live[at] for each in moments] for at, kind in enumerate(KINDS)}
+    return {"seconds": [moment.seconds for moment in moments], **live}

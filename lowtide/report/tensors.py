@@ -24,18 +24,22 @@ class LiveTensor:
 
 
 def tensors_at_peak(plan: Plan) -> list[LiveTensor]:
+    return tensors_at(plan, plan.estimate.peak_index) if plan.estimate.ops else []
+
+
+def tensors_at(plan: Plan, kernel: int) -> list[LiveTensor]:
     """The largest first, those inside a loop's body included."""
-    graph, estimate = plan.graph, plan.estimate
-    tensors = _live(graph, estimate, plan.sizes)
-    if estimate.ops and isinstance(loop := estimate.ops[estimate.peak_index].target, Loop):
+    tensors = _live(plan.graph, plan.estimate, kernel, plan.sizes)
+    if isinstance(loop := plan.estimate.ops[kernel].target, Loop):
         rows = min(loop.rows, evaluate(loop.extent, plan.sizes))
-        tensors += _live(loop.body, Model(plan.executor, plan.sizes).body(loop, rows), {**plan.sizes, ROWS: rows})
+        body = Model(plan.executor, plan.sizes).body(loop, rows)
+        tensors += _live(loop.body, body, body.peak_index, {**plan.sizes, ROWS: rows})
     return sorted(tensors, key=lambda tensor: -tensor.nbytes)
 
 
-def _live(graph: Graph, estimate: Estimate, sizes: Sizes) -> list[LiveTensor]:
+def _live(graph: Graph, estimate: Estimate, kernel: int, sizes: Sizes) -> list[LiveTensor]:
     tensors = []
-    for lifetime in estimate.live_at(estimate.peak_index):
+    for lifetime in estimate.live_at(kernel):
         value, op = lifetime.value, graph.producer[lifetime.value]
         maker = f"{'loop' if isinstance(op.target, Loop) else op.name}{' in backward' * value.origin.backward}"
         tensors.append(

@@ -1,0 +1,129 @@
+"""Tensors without data, meta or fake, and the kernels that must stand in for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch.library import _scoped_library
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+aten = torch.ops.aten
+
+
+def has_data(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+@contextmanager
+def in_mode_of(tensors: Sequence[Any]) -> Iterator[None]:
+    """New tensors are fake if these are."""
+    fake = next((tensor for tensor in tensors if isinstance(tensor, FakeTensor)), None)
+    with ExitStack() as stack:
+        if fake is not None and fake.fake_mode not in _get_current_dispatch_mode_stack():
+            stack.enter_context(fake.fake_mode)
+        yield
+
+
+@contextmanager
+def as_fake(metas: Sequence[Tensor]) -> Iterator[None]:
+    """Turn meta tensors, in place, into fake ones on the CPU.
+
+    torch cannot trace on the meta device: over a hundred ops lose their gradients there, and casts leave stray nodes.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(meta: Tensor) -> Tensor:
+        return FakeTensor(mode, meta.detach(), torch.device("cpu"))
+
+    with ExitStack() as stack:
+        for meta in metas:
+            twin = fake(meta).requires_grad_(meta.requires_grad)
+            vars(twin).update(vars(meta), _is_param=isinstance(meta, nn.Parameter))
+            if meta.is_leaf and meta.grad is not None:
+                twin.grad = fake(meta.grad)
+            _swap(meta, twin)
+            stack.callback(_swap, meta, twin)
+        if torch.get_default_device().type == "meta":
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def _swap(a: Tensor, b: Tensor) -> None:
+    """`torch.utils.swap_tensors` refuses a tensor that a compiler has a weak reference to."""
+    a.__class__, b.__class__ = b.__class__, a.__class__
+    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
+    torch._C._swap_tensor_impl(a, b)
+
+
+@contextmanager
+def answering_reads(fakes: Sequence[Tensor], read: Callable[[Tensor], Any]) -> Iterator[None]:
+    """`read` answers `.item()` and `bool()` on these tensors and on all that are computed from them."""
+    modes = {tensor.fake_mode for tensor in fakes if isinstance(tensor, FakeTensor)}  # a compiler's own are in others
+
+    def item(keys: Any, tensor: Tensor) -> Any:
+        if isinstance(tensor, FakeTensor) and tensor.fake_mode in modes and tensor.constant is None:
+            return read(tensor)
+        return aten._local_scalar_dense.default.redispatch(keys & torch._C._after_autograd_keyset, tensor)
+
+    with _overridden(aten._local_scalar_dense.default, item, ("AutogradCPU", "AutogradCUDA")):
+        yield
+
+
+@contextmanager
+def gpu_attention() -> Iterator[None]:
+    """Trace attention with a GPU's kernels. A CPU's builds every score when there is dropout."""
+    op = aten.scaled_dot_product_attention.default
+
+    def attention(_: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if is_fake(query):
+            return _fused_attention(query, *args, **kwargs)
+        return op.decompose(query, *args, **kwargs)
+
+    with _overridden(op, attention, ("AutogradCPU",)):
+        yield
+
+
+@contextmanager
+def _overridden(op: Any, kernel: Callable[..., Any], keys: Sequence[str]) -> Iterator[None]:
+    """A dispatch mode would be simpler, but Dynamo does not compile under one."""
+    try:
+        with _scoped_library("aten", "IMPL") as library:
+            for key in keys:
+                library.impl(op, torch.compiler.disable(kernel), key, with_keyset=True)
+            op._dispatch_cache.clear()
+            yield
+    finally:
+        op._dispatch_cache.clear()
+
+
+def _fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The kernel that CUDA would choose."""
+    is_fused = query.dim() == 4 and query.dtype is not torch.float64
+    is_half = query.dtype in (torch.float16, torch.bfloat16)
+    if is_fused and is_half and attn_mask is None and query.shape[-1] == value.shape[-1] <= 256:
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.where(attn_mask, query.new_zeros(()), float("-inf"))
+    if not is_fused or query.shape[1] != key.shape[1]:
+        return aten._scaled_dot_product_attention_math(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
+    trains = any(tensor.requires_grad for tensor in (query, key, value))
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, bias, trains, dropout_p, is_causal, scale=scale)[0]

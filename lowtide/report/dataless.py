@@ -1,0 +1,62 @@
+"""Getting a step through on meta or fake tensors."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lowtide.capture.origins import short_path
+from lowtide.capture.overrides import running_eagerly
+from lowtide.compat.dataless import answering_reads, as_fake, gpu_attention, in_mode_of
+from lowtide.model.devices import as_if_on_gpu
+from lowtide.report.record import Refusal, note_refusal
+
+_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+
+@contextmanager
+def without_data(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """A step on meta tensors is planned for a GPU, and one on fake tensors for their own device."""
+    with ExitStack() as stack:
+        if metas := [tensor for tensor in tensors if tensor.is_meta]:
+            for context in (as_fake(metas), as_if_on_gpu(), gpu_attention()):
+                stack.enter_context(context)
+        stack.enter_context(in_mode_of(tensors))
+        stack.enter_context(answering_reads(tensors, _guess))
+        for optimizer in optimizers:
+            if not optimizer.state:
+                _create_state(optimizer)
+        yield
+
+
+def _guess(tensor: Tensor) -> bool | float:
+    guess = False if tensor.dtype is torch.bool else 1.0 if tensor.is_floating_point() else 1
+    frames = takewhile(lambda frame: frame.name != "explain", reversed(traceback.extract_stack()))
+    frame = next((frame for frame in frames if not frame.filename.startswith(("<", *_NOT_THE_USERS))), None)
+    source = f"{short_path(frame.filename)}:{frame.lineno}" if frame else ""
+    hint = "if the code branches on it, the report is for that branch"
+    note_refusal(Refusal("data", f"a tensor without data was read as {guess}", source, hint))
+    return guess
+
+
+def _create_state(optimizer: Optimizer) -> None:
+    """An eager step on made-up gradients, which spares compiling the first step as well as the later ones."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    gradients = [weight.grad for weight in weights]
+    try:
+        for weight in weights:
+            weight.grad = torch.empty_like(weight)
+        with running_eagerly():
+            type(optimizer).step(optimizer)
+    except Exception:  # it wants a closure or sparse gradients, say. Then the step itself creates the state.
+        optimizer.state.clear()
+    finally:
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient

@@ -1,0 +1,92 @@
+"""A report's content as sentences and tables of plain text, for the terminal and for the page alike."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from lowtide.report.step import KINDS, Moment
+from lowtide.report.tensors import LiveTensor
+from lowtide.report.units import size_text
+
+if TYPE_CHECKING:
+    from lowtide.report.report import Report
+
+
+class Table(NamedTuple):
+    """The first header names the table."""
+
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def verdict(report: Report) -> str:
+    if not report.plans:
+        return "No graph ran through lowtide."
+    peak, budget = report.peak_after, report.budget
+    sentence = f"Predicted peak: {size_text(peak)}, from {size_text(report.peak_before)}."
+    if budget is None:
+        return sentence
+    if report.meets_budget:
+        return f"{sentence} The budget of {size_text(budget)} is met, with {size_text(budget - peak)} to spare."
+    return f"{sentence} The budget of {size_text(budget)} is NOT met: the step is {size_text(peak - budget)} over."
+
+
+def summary(report: Report) -> Table:
+    def row(label: str, moments: Sequence[Moment], time: float) -> list[str]:
+        highest = max(moments, key=lambda moment: moment.total)
+        return [label, size_text(highest.total), *map(size_text, highest.live), f"{time:.2f}x"]
+
+    steps = ("before", report.before, 1.0), ("after", report.after, report.slowdown)
+    return Table(("predicted", "peak", *KINDS, "time"), [row(*step) for step in steps if step[1]])
+
+
+def rewrites(report: Report) -> Table:
+    rows = [(each.rule, size_text(each.saved), each.detail, each.source) for each in report.rewrites]
+    return Table(("rewrite", "saved", "what", "where"), rows)
+
+
+def loops(report: Report) -> Table:
+    rows = [
+        (f"{loop.extent:,} rows{_times(count)}", f"{loop.rows:,}", f"{loop.shards:,}", loop.source)
+        for loop, count in Counter(report.loops).items()
+    ]
+    return Table(("loop over", "rows per shard", "shards", "where"), rows)
+
+
+def refusals(report: Report) -> Table:
+    rows = [(each.rule, each.reason, each.hint, each.source) for each in report.refusals]
+    return Table(("refused", "why", "hint", "where"), rows)
+
+
+def tensors(report: Report, most: int) -> Table:
+    """What one line of code makes in every layer is one row."""
+    alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
+    for tensor in report.at_peak:
+        alike[tensor.type, tensor.op, tensor.source, _without_numbers(tensor.module)].append(tensor)
+    groups = sorted(alike.values(), key=lambda group: -_bytes(group))
+    rows = [
+        (size_text(_bytes(group)), group[0].type + _times(len(group)), group[0].op, _modules(group), group[0].source)
+        for group in groups[:most]
+    ]
+    if rest := [tensor for group in groups[most:] for tensor in group]:
+        rows.append((size_text(_bytes(rest)), f"{len(rest):,} more", "", "", ""))
+    return Table(("at the peak", "tensor", "made by", "module", "where"), rows)
+
+
+def _bytes(group: Sequence[LiveTensor]) -> int:
+    return sum(tensor.nbytes for tensor in group)
+
+
+def _times(count: int) -> str:
+    return f" x{count}" if count > 1 else ""
+
+
+def _modules(group: Sequence[LiveTensor]) -> str:
+    names = {tensor.module for tensor in group}
+    return names.pop() if len(names) == 1 else _without_numbers(names.pop())
+
+
+def _without_numbers(module: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in module.split("."))
