@@ -88,3 +88,16 @@ def test_a_copy_keeps_strides():
     sliced = torch.randn(4, 6, requires_grad=True)[:, ::2]
     copied = independent_copy(sliced)
     assert (copied.stride(), copied.is_leaf, copied.requires_grad) == (sliced.stride(), True, True)
+
+
+def test_a_grouped_matmul_has_a_float64_form():
+    def step(rows, experts):
+        result = torch.nn.functional.grouped_mm(rows, experts, offs=torch.tensor([4, 4, 12], dtype=torch.int32))
+        return result, *torch.autograd.grad(result.square().sum(), (rows, experts))
+
+    inputs = torch.randn(12, 8, requires_grad=True), torch.randn(3, 8, 16, requires_grad=True)
+    wide = float64_copy(inputs)
+    with in_float64():
+        reference = step(*wide)
+    torch.testing.assert_close(step(*inputs), [each.float() for each in reference], rtol=1e-4, atol=1e-4)
+    assert {each.dtype for each in reference} == {torch.float64}

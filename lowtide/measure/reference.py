@@ -29,6 +29,7 @@ from lowtide.compat.dispatch import (
     tree_leaves,
     tree_map,
 )
+from lowtide.compat.float64 import FLOAT64_FORMS
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -149,7 +150,8 @@ class _Float64(TorchDispatchMode):
             for name, value in named_arguments(op, args, kwargs or {}).items()
         }
         items = list(arguments.items())
-        result = op(*(value for _, value in items[: len(args)]), **dict(items[len(args) :]))
+        kernel = FLOAT64_FORMS.get(op, op)
+        result = kernel(*(value for _, value in items[: len(args)]), **dict(items[len(args) :]))
         return self._replayed(op, arguments, result) if _is_draw(op, arguments) else result
 
     def _replayed(self, op: OpOverload, arguments: dict[str, Any], result: Any) -> Any:
