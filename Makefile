@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt tor
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test lint wheel-check setup
+.PHONY: demo test test-slow lint wheel-check setup
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
 demo: $(PACKAGE_READY)
@@ -17,6 +17,9 @@ demo: $(PACKAGE_READY)
 
 test: $(TOOLS_READY)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(TOOLS_READY)
+	$(BIN)/pytest tests/integration $(ARGS)
 
 lint: $(TOOLS_READY)
 	$(BIN)/ruff check .

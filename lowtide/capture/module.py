@@ -13,22 +13,26 @@ from torch import nn
 from lowtide.capture.dynamo import compile_callable
 from lowtide.options import Options
 
+# Lightning and trainers like it call these instead of `forward`, and the loss is computed in them.
+_STEPS = ("training_step", "validation_step", "test_step")
+
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
-    present = vars(module).get("forward")
-    replaced = present.replaced if isinstance(present, CompiledForward) else present
-    module.forward = CompiledForward(module, options, replaced)
+    for name in ("forward", *(name for name in _STEPS if inspect.isfunction(getattr(type(module), name, None)))):
+        present = vars(module).get(name)
+        replaced = present.replaced if isinstance(present, CompiledForward) else present
+        setattr(module, name, CompiledForward(module, options, replaced, name))
     return module
 
 
 class CompiledForward:
     """Pickled models name this class and the keys of its state, so both must stay.
 
-    `replaced` is the `forward` that the instance had of its own, if any.
+    `replaced` is what the instance had of its own under the name `method`, if anything.
     """
 
-    def __init__(self, module: nn.Module, options: Options, replaced: Callable[..., Any] | None) -> None:
-        self.module, self.options, self.replaced = module, options, replaced
+    def __init__(self, module: nn.Module, options: Options, replaced: Callable[..., Any] | None, method: str) -> None:
+        self.module, self.options, self.replaced, self.method = module, options, replaced, method
         self._compiled: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +43,7 @@ class CompiledForward:
         return self._compiled(*args, **kwargs)
 
     def _original(self) -> Callable[..., Any]:
-        return self.replaced or type(self.module).forward.__get__(self.module)
+        return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -55,7 +59,7 @@ class CompiledForward:
         raise AttributeError(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "options": asdict(self.options), "replaced": self.replaced}
+        return {"module": self.module, "options": asdict(self.options), "replaced": self.replaced, "method": self.method}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"])
+        CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"], state["method"])
