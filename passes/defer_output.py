@@ -21,7 +21,7 @@ def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph, sites = candidate.graph, []
     smallest = max(_SMALLEST_BYTES, _SMALLEST_SHARE * candidate.estimate.working)
     for base in dict.fromkeys(map(graph.base, _outputs(graph))):
-        if graph.nbytes(base) < (1 if context.options.shard_size else smallest):
+        if base.numel == 1 or graph.nbytes(base) < (1 if context.options.shard_size else smallest):
             continue
         if recipe := _recipe(graph, base, context):
             graph = _deferred(graph, base, recipe)
@@ -39,6 +39,8 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     """The ops that make `base` from much less memory, if it is a by-product of a loss."""
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
+        return None
+    if base.origin.backward:  # a gradient is always read
         return None
     recipe: set[Op] = set()
     kept: set[Value] = set()

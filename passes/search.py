@@ -26,6 +26,8 @@ MOST_OPS = 200_000
 # A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
 _FREE = 1.02
 _SAME = 1.005
+# By default, a graph that works in less is not worth the search.
+_TINY_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,8 @@ def plan(
 ) -> Plan:
     """With `footprint`, the chosen plan is compiled, and its rows and its peak go by the compiled code."""
     context = Context(options, Model(options.executor, graph.sizes), spare_outputs)
+    if all(op.is_view for op in graph.ops):
+        return _unrewritten(graph, context)
     if len(graph.ops) > MOST_OPS:
         context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
         return _unrewritten(graph, context)
@@ -81,7 +85,10 @@ class _Search:
         budget = self.options.budget
         fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
         fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
-        for stage in () if fits else BRANCHING:
+        is_tiny = (
+            budget is None and self.options.shard_size is None and pool[0].candidate.estimate.working < _TINY_BYTES
+        )
+        for stage in () if fits or is_tiny else BRANCHING:
             pool = self._branch(stage, pool)
         chosen = self._final(pool)
         graph = chosen.applied_to(chosen.candidate.graph)

@@ -24,13 +24,14 @@ aten = torch.ops.aten
 
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 _SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
-# Each site ends a generated segment, so under Inductor a term must be this share of the working memory.
-_WORTH_A_SEGMENT = 0.03
+# A term must be this share of the working memory. Each site ends a generated segment, and BLAS adds a thin product
+# into its accumulator one rank at a time, which rounds more than eager's separate sums do.
+_WORTHWHILE = 0.03
 
 
 def accumulate(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph = candidate.graph
-    smallest = _WORTH_A_SEGMENT * candidate.estimate.working if context.options.executor == "inductor" else 0
+    smallest = _WORTHWHILE * candidate.estimate.working
     adds = [op for op in graph.ops if _is_addition(op) and graph.nbytes(op.result) > smallest]
     sites = _Sites(graph, context)
     replacements = {op: ops for op in adds if (ops := sites.rewritten(op))}

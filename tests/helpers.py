@@ -50,3 +50,7 @@ def uneven_like(tensor):
     """1 for a scalar; otherwise weights that differ by element, since all ones would hide a permuted gradient."""
     steps = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape)
     return (1 - steps % 11 / 8).to(tensor.dtype)
+
+
+def fired(report):
+    return {rewrite.rule for rewrite in report.rewrites}

@@ -69,7 +69,11 @@ class Program:
         spare = frozenset(graph.returned)
         if self.returns and (cut := cut_of(graph)):
             expected = {self.returns.with_tangent[position] for position in self._expected}
-            spare = frozenset(cut.args[index] for index in range(self.returns.users.start, self.returns.count) if index not in expected)
+            spare = frozenset(
+                cut.args[index]
+                for index in range(self.returns.users.start, self.returns.count)
+                if index not in expected
+            )
             graph = specialised(graph, self._expected)
         has_data = _has_data(args)
         self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
 from lowtide.graph.intrinsics import cut_of
-from lowtide.graph.ir import Graph, Op, Value, call, map_leaves
+from lowtide.graph.ir import Graph, Op, Value, call, substitute
 from lowtide.graph.kinds import is_plain_add
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
@@ -30,26 +31,27 @@ def specialised(graph: Graph, present: Collection[int]) -> Graph:
     if len(present) == len(cut.results):
         return graph
     reached = {tangent for position, tangent in enumerate(cut.values) if position in present}
+    renamed: dict[Value, Any] = {}
     absent = set(cut.values) - reached
     ops = [*graph.ops[: graph.position[cut]], cut.but(results=tuple(x for x in cut.values if x in reached))]
     for op in graph.ops[graph.position[cut] + 1 :]:
+        op = op.reading(renamed)
         missing = [value for value in op.operands if value in absent]
-        if any(value in reached for value in op.operands):
+        rest = [value for value in op.operands if value not in absent]
+        if missing and rest and is_plain_add(op) and rest[0] in reached and rest[0].has_strides(op.result.stride):
+            renamed[op.result] = rest[0]  # not an alias of it, which autograd would take for a tensor of its own
+        elif any(value in reached for value in op.operands):
             reached.update(op.values)
-            ops += _without(op, missing) if missing else [op]
+            ops += _with_zeros(op, missing) if missing else [op]
         elif missing:
             absent.update(op.values)
         else:
             ops.append(op)
-    outputs = map_leaves(graph.outputs, lambda leaf: None if isinstance(leaf, Value) and leaf in absent else leaf)
+    outputs = substitute(graph.outputs, renamed | dict.fromkeys(absent))
     return without_dead_code(graph.but(ops=ops, outputs=outputs))
 
 
-def _without(op: Op, missing: list[Value]) -> list[Op]:
-    if is_plain_add(op):
-        (present,) = (value for value in op.operands if value not in missing)
-        if present.has_strides(op.result.stride):
-            return [call(aten.alias.default, present, result=op.result)]
+def _with_zeros(op: Op, missing: list[Value]) -> list[Op]:
     zeros = {value: value.like(stride=dense_strides(value.shape)) for value in missing}
     made = [call(aten.full.default, list(x.shape), 0, dtype=x.dtype, device=x.device, result=x) for x in zeros.values()]
     return [*made, op.reading(zeros)]

@@ -74,6 +74,7 @@ class OnDemandTensor(Tensor):
         super().__init__()
 
     @classmethod
+    @torch.compiler.disable  # it is also reached from the eager parts of a compiled function
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, traits = kwargs or {}, traits_of(func)
         first = args[0] if args and isinstance(args[0], cls) else None
@@ -98,7 +99,8 @@ class OnDemandTensor(Tensor):
             contents = _Contents(lambda: pick(func(source.get(), *args, **kwargs)), copies)
             if not is_view:
                 source.copies.add(contents)
-            return OnDemandTensor(contents, like, self.device)
+            with torch.inference_mode(self.is_inference() if is_view else torch.is_inference_mode_enabled()):
+                return OnDemandTensor(contents, like, self.device)
 
         if isinstance(likes, Tensor):
             return derived(likes, lambda only: only)
@@ -116,6 +118,7 @@ class OnDemandTensor(Tensor):
         storage = torch.empty(self.storage_offset() + max(0, span + 1), dtype=self.dtype, device="meta")
         return storage.as_strided(self.shape, self.stride(), self.storage_offset())
 
+    @torch.compiler.disable
     def _real(self) -> Tensor:
         """For the methods that reach a tensor's memory without an op. Whoever gets it may write to it."""
         return self._contents.writable().detach().requires_grad_(self.requires_grad)

@@ -41,7 +41,7 @@ def simplified(graph: Graph) -> Graph:
     seen: dict[Any, Op] = {}
     kept = []
     for original in graph.ops:
-        op = _without_template(original.reading(renamed))
+        op = _without_running_statistics(_without_template(original.reading(renamed)))
         if _is_identity(op) and op.result not in visible:
             renamed[op.result] = op.args[0]
             continue
@@ -99,6 +99,13 @@ def _without_template(op: Op) -> Op:
         return op
     options = {"dtype": result.dtype, "device": result.device}
     return op.but(target=aten.full.default, args=(list(result.shape), fill), kwargs=options)
+
+
+def _without_running_statistics(op: Op) -> Op:
+    """In training, BatchNorm's backward is given them as the last forward left them, and does not read them."""
+    if op.target is aten.native_batch_norm_backward.default and op.named["train"]:
+        return op.with_arguments(running_mean=None, running_var=None)
+    return op
 
 
 def _is_identity(op: Op) -> bool:

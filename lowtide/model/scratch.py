@@ -30,6 +30,8 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
     if "convolution" in op.name:
         return _reordered(op, sizes)
     # A CPU's kernels convert their operands first, where a GPU's convert as they read.
+    if op.name == "native_dropout":
+        return op.result.nbytes(sizes)
     if is_reduction(op) and op.name in ("sum", "mean", "prod"):
         return _as(op.args[0], op.result.dtype, sizes)
     if (op.traits.pointwise or is_pointwise(op)) and op.target not in CASTS and op.name not in ("copy", "copy_"):

@@ -53,6 +53,7 @@ def splits_of(shape: Shape) -> list[Split]:
     """The leading dimensions first, which are the tokens."""
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     groups = [*(dims[:stop] for stop in reversed(range(1, len(dims)))), *([dim] for dim in reversed(dims))]
+    groups.insert(1, dims[:1] + dims[2:] if len(dims) > 2 else [])  # classes or channels in second place
     return [Split(shape, group) for group in dict.fromkeys(map(tuple, groups)) if group]
 
 

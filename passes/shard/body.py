@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 import torch
-from torch import Tensor
 
 from lowtide.compat.symbolic import Scope
 from lowtide.graph.builder import Builder
@@ -16,6 +15,7 @@ from lowtide.graph.ir import Graph, Op, Value, map_leaves
 from lowtide.graph.kinds import FACTORIES
 from lowtide.graph.sizes import Size, dense_strides
 from lowtide.passes.shard import windows
+from lowtide.passes.shard.rows import into_rows
 from lowtide.passes.shard.split import Combiner, Placement, Split
 
 aten = torch.ops.aten
@@ -80,6 +80,9 @@ class Body:
         )
 
     def _same_op(self, op: Op, placement: Placement, shards: Sequence[Value]) -> list[Value]:
+        if op.name.endswith("norm_backward"):  # its kernel reads the statistics as if they were contiguous
+            pairs = zip(shards, placement.operands, strict=True)
+            shards = [self._contiguous(x) if split and x.shape[-1] == 1 else x for x, split in pairs]
         remaining = iter(shards)
         args, kwargs = map_leaves((op.args, dict(op.kwargs)), lambda x: next(remaining) if isinstance(x, Value) else x)
         results = {
@@ -91,6 +94,10 @@ class Body:
             op = op.with_arguments(size=list(op.result.shape))
         self.builder.ops.append(op)
         return list(op.values)
+
+    def _contiguous(self, shard: Value) -> Value:
+        copy = shard.like(stride=dense_strides(shard.shape))
+        return self.builder.emit(aten.clone.default, shard, memory_format=torch.contiguous_format, result=copy)
 
     def _masked(self, shard: Value, split: Split | None, combiner: Combiner) -> Value:
         if split is None or split.window is None:
@@ -104,9 +111,9 @@ class Body:
             self.builder.ops.append(maker.copied(renamed))
             self.shards[value, None] = renamed[value]
         if (value, split) not in self.shards:
-            self.shards[value, split] = (
-                self._cut(self._in_rows(value, split), split.dim) if split else self._cut(value, None)
-            )
+            self.before.origin = value.origin
+            outside = into_rows(self.before, value, split) if split else value
+            self.shards[value, split] = self._cut(outside, split.dim if split else None)
         return self.shards[value, split]
 
     def _is_constant(self, op: Op) -> bool:
@@ -115,18 +122,6 @@ class Body:
             maker = self.graph.producer.get(op.args[0])
             return maker is not None and self._is_constant(maker)
         return op.name in FACTORIES and not op.operands and op.result not in self.graph.written
-
-    def _in_rows(self, value: Value, split: Split) -> Value:
-        shape = split.with_rows(split.extent)
-        if shape == value.shape and not split.window:
-            return value
-
-        def regroup(tensor: Tensor, broadcast: list[int], window: list[int] | None, shape: list[int]) -> Tensor:
-            tensor = tensor.expand(broadcast)
-            return windows.widened(tensor, split.dims, window, tuple(shape)) if window else tensor.reshape(shape)
-
-        self.before.origin = value.origin
-        return self.before.trace(regroup, value, split.shape, split.window and astuple(split.window), shape)
 
     def _cut(self, outside: Value, dim: int | None) -> Value:
         inside = shard_of(outside, dim)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
@@ -16,9 +16,9 @@ from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified, without_dead_code
 from lowtide.graph.sizes import dense_strides, evaluate
 from lowtide.passes.context import Context
-from lowtide.passes.shard import windows
 from lowtide.passes.shard.body import Body, neutral, shard_of
 from lowtide.passes.shard.region import Region
+from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
 from lowtide.passes.shard.stages import Stage
 
@@ -140,10 +140,8 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
 
 def _finished(builder: Builder, output: _Output) -> list[Op]:
     value, how, result = output.value, output.how, output.filled
-    if isinstance(how, Split) and how.window:
-        result = builder.trace(windows.narrowed, result, how.dims, astuple(how.window), value.shape)
-    elif result.shape != value.shape:
-        result = builder.trace(torch.reshape, result, value.shape)
+    if isinstance(how, Split):
+        result = out_of_rows(builder, result, how)
     elif result.dtype != value.dtype:
         result = builder.emit(aten._to_copy.default, result, dtype=value.dtype, result=result.like(dtype=value.dtype))
     builder.define(value, result)

@@ -10,7 +10,7 @@ from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Shape, product, same_size
 from lowtide.passes.shard.lookups import place_lookup
 from lowtide.passes.shard.signatures import Labels, Signature, signature_of
-from lowtide.passes.shard.split import Combiner, Placement, Split, adjacent, tensor_arguments
+from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
 from lowtide.passes.shard.windows import place_slice
 
 _REGROUPING = ("squeeze", "unsqueeze")
@@ -67,17 +67,28 @@ def _matching(shape: Shape, labels: Sequence[Hashable], sizes: dict[Hashable, ob
         return None
     dims = tuple(map(list(labels).index, sizes))
     agree = all(same_size(shape[dim], size) for dim, size in zip(dims, sizes.values(), strict=True))
-    return Split(shape, dims, like.window) if agree and adjacent(shape, dims) else None
+    return Split(shape, dims, like.window) if agree else None
 
 
 def _place_reshape(op: Op, index: int, split: Split) -> Placement | None:
-    """The rows must start and end at the edges of dimensions in the other shape too."""
+    """Each run of neighbouring split dimensions must start and end at the edges of dimensions in the other shape too."""
     other = (op.result if index == 0 else op.args[0]).shape
-    before, through = product(split.shape[: split.dims[0]]), product(split.shape[: split.dim + 1])
     edges = [product(other[:dim]) for dim in range(len(other) + 1)]
-    start, stop = (next((d for d, edge in enumerate(edges) if same_size(edge, x)), None) for x in (before, through))
-    if start is None or stop is None or start >= stop:
-        return None
-    regrouped = Split(other, tuple(dim for dim in range(start, stop) if other[dim] != 1), split.window)
+    dims: list[int] = []
+    for first, last in _runs(split):
+        ends = product(split.shape[:first]), product(split.shape[: last + 1])
+        start, stop = (next((d for d, edge in enumerate(edges) if same_size(edge, end)), None) for end in ends)
+        if start is None or stop is None or start >= stop:
+            return None
+        dims += (dim for dim in range(start, stop) if other[dim] != 1)
+    regrouped = Split(other, tuple(dims), split.window)
     source, result = (split, regrouped) if index == 0 else (regrouped, split)
     return Placement((source,), (result,), lambda body, op, shards: body.reshaped(shards[0], op.result, result))
+
+
+def _runs(split: Split) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for dim in split.dims:
+        follows = runs and runs[-1][1] < dim and all(size == 1 for size in split.shape[runs[-1][1] + 1 : dim])
+        runs.append((runs.pop()[0] if follows else dim, dim))
+    return runs

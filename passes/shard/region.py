@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from lowtide.graph.intrinsics import CUT
+from lowtide.graph.intrinsics import CUT, cut_of
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.sizes import evaluate
@@ -25,6 +25,8 @@ class Region:
         self.splits: dict[Value, Split] = {}
         self.obstacles: dict[Op, Value] = {}
         self._met: set[Value] = set()
+        forward = graph.ops[: graph.position[cut]] if graph.written and (cut := cut_of(graph)) else ()
+        self._updated = {graph.root(value) for op in forward for value in op.writes}
         for seed in seeds:
             self._grow(seed, split)
             if split.is_ambiguous:
@@ -68,7 +70,8 @@ class Region:
 
     def _include(self, op: Op, value: Value, split: Split) -> bool:
         graph = self.graph
-        if any(graph.root(each) in graph.written for each in op.values):
+        # A later loop would repeat the op, by when a buffer that forward updates has changed.
+        if any(graph.root(x) in graph.written for x in op.values) or self._updated & set(map(graph.root, op.operands)):
             return False
         placement = place(op, [*tensor_arguments(op), *op.values].index(value), split)
         if placement is None:

@@ -97,7 +97,6 @@ def _select_scatter(op: Op) -> Signature:
 @signs(
     "slice slice_scatter split split_with_sizes cat _softmax _log_softmax _safe_softmax _softmax_backward_data"
     " _log_softmax_backward_data cumsum cumprod logcumsumexp cummax cummin sort topk glu glu_backward"
-    " prepare_softmax_online"
 )
 def _along_dim(op: Op) -> Signature | None:
     ranks = {value.rank for value in (*op.operands, *op.values)}

@@ -30,7 +30,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Split:
-    """Adjacent dimensions of a tensor that are cut as one, ignoring any of size 1 between them.
+    """Dimensions of a tensor that are cut as one, the slowest first, such as batch and time.
 
     `shape` is the tensor's own, or one that it is broadcast to first. A shard keeps its rank: the last of `dims`
     holds the rows, and the others become 1.
@@ -82,7 +82,3 @@ class Placement:
 def tensor_arguments(op: Op) -> list[Value]:
     """With repeats, since `x @ x.T` needs `x` in two ways."""
     return [leaf for leaf in leaves((op.args, dict(op.kwargs))) if isinstance(leaf, Value)]
-
-
-def adjacent(shape: Shape, dims: Sequence[int]) -> bool:
-    return list(dims) == [dim for dim in range(dims[0], dims[-1] + 1) if shape[dim] != 1]

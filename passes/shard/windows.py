@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.sizes import Shape, product
+from lowtide.graph.sizes import product
 from lowtide.passes.shard.split import Placement, Split, Window
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ def place_slice(op: Op, index: int, split: Split) -> Placement | None:
     length, size = whole.shape[dim], part.shape[dim]
     if start < 0:
         start = length + start if isinstance(length, int) and length + start >= 0 else None
-    outer, inner = (product(whole.shape[d] for d in split.dims if side * (d - dim) > 0) for side in (-1, 1))
+    at = split.dims.index(dim)
+    outer, inner = (product(whole.shape[d] for d in dims) for dims in (split.dims[:at], split.dims[at + 1 :]))
     window = None if size == length else Window(outer, length, inner, start, size)
     if start is None or split.window != (window if index == 1 else None):
         return None
@@ -46,17 +47,3 @@ def kept_rows(window: Sequence[int], device: torch.device) -> Tensor:
     outer, length, inner, start, size = window
     position = torch.arange(length, device=device).view(1, length, 1)
     return ((position >= start) & (position < start + size)).expand(outer, length, inner).reshape(-1)
-
-
-def widened(tensor: Tensor, dims: Sequence[int], window: Sequence[int], shape: Shape) -> Tensor:
-    """The missing rows repeat their neighbours, so that they are valid labels and indices too."""
-    outer, length, inner, start, size = window
-    nearest = (torch.arange(length, device=tensor.device) - start).clamp(0, size - 1)
-    tensor = tensor.reshape(*tensor.shape[: dims[0]], outer, size, inner, *tensor.shape[dims[-1] + 1 :])
-    return tensor.index_select(dims[0] + 1, nearest).reshape(shape)
-
-
-def narrowed(tensor: Tensor, dims: Sequence[int], window: Sequence[int], shape: Shape) -> Tensor:
-    outer, length, inner, start, size = window
-    tensor = tensor.reshape(*tensor.shape[: dims[0]], outer, length, inner, *tensor.shape[dims[-1] + 1 :])
-    return tensor.narrow(dims[0] + 1, start, size).reshape(shape)
