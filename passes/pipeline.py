@@ -23,11 +23,15 @@ from lowtide.rewrites.sites import everywhere
 
 @dataclass(frozen=True)
 class Stage:
-    """A `forced` stage runs only under `shard_size`, and then its proposals replace the candidates before it."""
+    """A `forced` stage runs only under `shard_size`, and then its proposals replace the candidates before it.
+
+    The proposal of a `required` stage is taken whatever it costs, since an option asked for it.
+    """
 
     rule: str
     propose: Pass
     forced: bool = False
+    required: bool = False
 
     def applies(self, options: Options) -> bool:
         return options.allows(self.rule) and not (self.forced and options.shard_size is None)
@@ -57,6 +61,6 @@ LATE: tuple[Stage, ...] = (
     Stage("accumulate", accumulate),
     Stage("fuse_chain", fuse_chain),
     Stage("schedule", schedule),
-    Stage("offload", offload),
+    Stage("offload", offload, required=True),
     Stage("reuse", reuse),
 )

@@ -17,8 +17,8 @@ from lowtide.graph.kinds import is_eviction, is_heavy, is_pointwise, is_reductio
 from lowtide.graph.order import dependences, ordered
 from lowtide.passes.context import Candidate, Context, Proposal, summary
 
-# An update this many times smaller than the largest waits for the end, where all such share one generated segment.
-_SMALL = 64
+# The smallest updates wait for the end, where they share one generated segment: up to this share of the largest in all.
+_BATCHED = 1 / 16
 
 
 @dataclass(eq=False)
@@ -82,16 +82,19 @@ def updates_of(graph: Graph) -> list[Update]:
 def _by_size(graph: Graph, updates: list[Update]) -> tuple[list[Update], list[Update]]:
     if cut_of(graph):
         return [], []  # these are a forward's buffers, which must stay on their side of the cut
-    sizes = {update: graph.nbytes(update.target(graph)) for update in updates if update.target(graph).numel != 1}
-    least = max(sizes.values(), default=0) / _SMALL
-    large = [update for update, size in sizes.items() if size > least]
-    return large, [update for update in updates if sizes.get(update, 0) <= least]
+    sizes = {update: graph.nbytes(update.target(graph)) for update in updates}
+    room, small = _BATCHED * max(sizes.values(), default=0), set()
+    for update in sorted(updates, key=sizes.__getitem__):
+        room -= sizes[update]
+        if room >= 0 or update.target(graph).numel == 1:
+            small.add(update)
+    return [update for update in updates if update not in small], [update for update in updates if update in small]
 
 
 def _explain_waits(graph: Graph, updates: list[Update], context: Context) -> None:
     last, count = Counter(update.ready_after for update in updates).most_common(1)[0]
     if last is not None and count > 1 and last.values and last.result.numel == 1:
-        reason = f"{count} updates wait for a number that needs all their gradients, such as a global norm"
+        reason = "updates wait for a number that needs all their gradients, such as a global norm"
         hint = 'clipping by value needs no wait, and budget="min" may keep factors in place of gradients'
         context.refuse("schedule", reason, last.origin, hint)
     kept = set(map(graph.root, graph.returned))

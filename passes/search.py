@@ -173,7 +173,8 @@ class _Search:
         old = candidate.estimate
         for proposed in self._proposals(stage, candidate):
             new = proposed.estimate
-            if new.peak <= old.peak and (new.seconds <= old.seconds * _FREE or self._pays(new, old)):
+            is_timely = new.seconds <= old.seconds * _FREE
+            if stage.required or (new.peak <= old.peak and (is_timely or self._pays(new, old))):
                 return proposed
         return candidate
 

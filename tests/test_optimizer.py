@@ -11,8 +11,8 @@ import torch
 from torch import nn, optim
 
 import lowtide
+from golden.optimizers import HAND_WRITTEN, Branching, Lion, Momentum, Remembering, TextbookAdamW
 from lowtide.measure.meter import working_bytes
-from tests.optimizers import HAND_WRITTEN, Branching, Lion, Momentum, TextbookAdamW
 from tests.training import (
     SGD,
     assert_trains_like_eager,
@@ -112,7 +112,7 @@ def test_a_branch_on_a_tensor_runs_as_written():
     count, report = assert_trains_like_eager(only_optimizer=True, optimizer=Branching)
     assert count == 0
     assert "runs as written" in reasons(report, "capture")
-    assert "tests/optimizers.py" in report.refusals[0].source
+    assert "golden/optimizers.py" in report.refusals[0].source
 
 
 def test_lbfgs_runs_as_written():
@@ -196,16 +196,6 @@ def test_rebound_state_is_overwritten_only_if_nobody_holds_it(hold):
 
 
 def test_an_old_state_that_the_step_keeps_is_not_overwritten():
-    class Remembering(Momentum):
-        def step(self):
-            for p in self.param_groups[0]["params"]:
-                state = self.state[p]
-                state["previous"] = state.get("velocity", torch.zeros_like(p))
-                old = p.data
-                state["velocity"] = 0.9 * state["previous"] + p.grad
-                p.data = p.data - 0.1 * state["velocity"]
-                state["moved"] = p.data - old
-
     _, report = assert_trains_like_eager(only_optimizer=True, optimizer=Remembering)
     assert "still in use" in reasons(report, "reuse")
     assert "used after the assignment" in reasons(report, "reuse")

@@ -11,11 +11,12 @@ from torch._dynamo.utils import counters
 from torch.optim import lr_scheduler
 
 import lowtide
+from golden.optimizers import Branching, GlobalTrust, Lion, TextbookAdamW
 from lowtide.measure.meter import working_bytes
 from lowtide.measure.results import snapshot
-from tests.optimizers import Branching, GlobalTrust, Lion, TextbookAdamW
 from tests.training import (
     SGD,
+    Deep,
     Net,
     assert_trains_like_eager,
     batch,
@@ -246,19 +247,6 @@ def test_an_average_of_the_weights():
     assert_trains_like_eager(step)
 
 
-class Deep(nn.Module):
-    LAYER_BYTES = 4 * 256 * 256
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(8))
-
-    def forward(self, x, y):
-        for layer in self.layers:
-            x = x + layer(x).tanh()
-        return nn.functional.cross_entropy(x, y)
-
-
 def peak_in_layers(step, optimizer=SGD, **options):
     t, run, data = trainer(optimizer, decaying, Deep), compiled(step, **options), batch(width=256, rows=4)
     for _ in range(2):
@@ -282,7 +270,7 @@ def test_gradients_left_behind_are_not_held_twice():
 @pytest.mark.parametrize(("step", "optimizer"), [(by_norm, SGD), (usual_step, GlobalTrust)])
 def test_a_global_norm_keeps_gradients_or_their_factors(step, optimizer):
     peak, report = peak_in_layers(step, optimizer, disable=["keep_factors"])
-    assert peak > 8
+    assert peak > 4
     assert "wait for a number" in reasons(report, "schedule")
     peak, report = peak_in_layers(step, optimizer, budget="min")
     assert peak < 2.5

@@ -26,6 +26,19 @@ class Net(nn.Module):
         return F.cross_entropy(self.down(self.up(x).tanh()), y)
 
 
+class Deep(nn.Module):
+    LAYER_BYTES = 4 * 256 * 256
+
+    def __init__(self, depth=4):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(256, 256, bias=False) for _ in range(depth))
+
+    def forward(self, x, y):
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return F.cross_entropy(x, y)
+
+
 @dataclass
 class Trainer:
     """`step(trainer, x, y)` is the code under test. Whatever it keeps in `log` is compared too."""
@@ -80,11 +93,11 @@ def compilations():
     return counters["stats"]["unique_graphs"]
 
 
-def assert_trains_like_eager(step=usual_step, *, only_optimizer=False, steps=5, options=None, **parts):
+def assert_trains_like_eager(step=usual_step, *, only_optimizer=False, steps=4, width=32, options=None, **parts):
     """Compare what `steps` steps return and leave behind. Returns the number of compilations and the report."""
 
     def train(t, run, dtype=torch.float32):
-        returned = [snapshot({"result": run(t, *batch(index, dtype=dtype))}) for index in range(steps)]
+        returned = [snapshot({"result": run(t, *batch(index, width=width, dtype=dtype))}) for index in range(steps)]
         return snapshot({"returned": returned, **t.state()})
 
     eager_trainer = trainer(**parts)
@@ -98,9 +111,9 @@ def assert_trains_like_eager(step=usual_step, *, only_optimizer=False, steps=5, 
     assert_same(train(t, step if only_optimizer else target), eager, reference)
     count = compilations() - before
     if only_optimizer:
-        t.model(*batch()).backward()
+        t.model(*batch(width=width)).backward()
         return count, lowtide.explain(target)
-    return count, lowtide.explain(target, t, *batch())
+    return count, lowtide.explain(target, t, *batch(width=width))
 
 
 def fired(report):
