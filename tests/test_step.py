@@ -80,8 +80,10 @@ def with_closure(t, x, y):
 def accumulated(t, x, y):
     for xs, ys in zip(x.chunk(2), y.chunk(2), strict=True):
         (t.model(xs, ys) / 2).backward()
+        t.log.setdefault(len(t.log), t.model.up.bias.grad)
     t.optimizer.step()
     t.optimizer.zero_grad()
+    return t.log.pop(0), t.log.pop(1)
 
 
 def clipped(clip, t, x, y):
@@ -200,6 +202,14 @@ def test_backward_after_a_graph_break():
         t.optimizer.zero_grad()
 
     assert_trains_like_eager(step, steps=3)
+
+
+def test_a_sparse_gradient_stays_sparse():
+    class Lookup(nn.Embedding):
+        def forward(self, x, y):
+            return (super().forward(y) * x).square().mean()
+
+    assert_trains_like_eager(model=partial(Lookup, 32, 32, sparse=True), optimizer=torch.optim.SparseAdam, steps=2)
 
 
 def test_backward_goes_on_through_an_input_that_is_no_longer_a_leaf():

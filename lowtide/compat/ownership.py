@@ -28,7 +28,7 @@ def _owns_storage(tensor: Tensor) -> bool:
     # NumPy and other processes hold memory without holding the storage.
     foreign = (not storage.resizable() or (tensor.is_cpu and storage.is_shared())) and not host.is_home(tensor)
     del storage
-    return not foreign and _storage_holders(tensor) == _SOLE_STORAGE
+    return not foreign and not tensor.is_inference() and _storage_holders(tensor) == _SOLE_STORAGE
 
 
 @torch.compiler.disable

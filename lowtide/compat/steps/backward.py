@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
@@ -19,11 +21,17 @@ def _backward(trace: Any, loss: Any, tx: Any, *args: Any, **kwargs: Any) -> Vari
     for argument in tx.output.graphargs:
         if argument.is_tensor and getattr(argument.example, "requires_grad", False):
             _require_plain_leaf(argument.example, argument.source)
-    # Dynamo is about to note on each dropped gradient where it came from, and all its `None`s are one object.
-    for changes in tx.output.side_effects.store_attr_mutations.values():
-        if isinstance(changes.get("grad"), ConstantVariable):
-            changes["grad"] = ConstantVariable(None)
-    return trace(loss, tx, *args, **kwargs)
+    # Dynamo is about to mark each pending gradient as "found at p.grad", for whoever else holds it too. All of its
+    # `None`s are one object.
+    for variable, changes in tx.output.side_effects.store_attr_mutations.items():
+        if isinstance(variable, TensorVariable) and "grad" in changes:
+            pending = changes["grad"].realize()
+            changes["grad"] = ConstantVariable(None) if isinstance(pending, ConstantVariable) else copy.copy(pending)
+    result = trace(loss, tx, *args, **kwargs)
+    for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        if any(gradient is not None and gradient.is_sparse for gradient in node.meta["example_value"]):
+            end_graph("backward() makes a sparse gradient", "Use dense gradients to get one graph.")
+    return result
 
 
 def _require_plain_leaf(tensor: Any, source: Any) -> None:

@@ -12,13 +12,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
 
 from lowtide.capture.scalars import feeds_a_tensor
+from lowtide.compat.steps.data import assign_data_in_place, hide_data_writes_from_autograd
 from lowtide.compat.steps.intercept import intercepts, notes
-from lowtide.compat.steps.rebinding import (
-    assign_data_in_place,
-    drop_gradients_first,
-    hide_data_writes_from_autograd,
-    rebind_in_place,
-)
+from lowtide.compat.steps.rebinding import drop_gradients_first, rebind_in_place
 
 
 @dataclass
