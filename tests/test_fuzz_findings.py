@@ -3,6 +3,9 @@
 import torch
 
 import lowtide
+from lowtide.graph.ir import Graph
+from lowtide.options import Options
+from lowtide.passes.search import plan
 from tests.helpers import assert_same_as_eager
 from tests.test_accumulate import Cube
 from tests.test_truncate import Tagger
@@ -36,3 +39,21 @@ def test_the_loss_after_a_recurrent_layer_is_sharded():
     report = assert_same_as_eager(Tagger(), *tagged_steps(), None, executor="aten", shard_size=5)
     assert "shard" in {rewrite.rule for rewrite in report.rewrites}
     assert not any("sigmoid" in op.name for plan in report.plans for op in plan.unrewritten.ops)
+
+
+def test_an_output_on_demand_can_be_read_after_a_graph_break():
+    read = torch.compiler.disable(lambda logits: logits[1:].mT.cos(), recursive=False)
+
+    def loss_and_logits(x, weight):
+        logits = x @ weight
+        return logits.logsumexp(-1).mean(), read(logits)
+
+    x, weight = torch.randn(9, 2).double(), torch.randn(2, 50).double().requires_grad_()
+    report = assert_same_as_eager(loss_and_logits, x, weight, executor="aten", shard_size=4)
+    assert "defer_output" in {rewrite.rule for rewrite in report.rewrites}
+    assert len(report.plans) == 1  # lowtide's own code was not traced
+
+
+def test_a_graph_with_nothing_to_compute():
+    planned = plan(Graph((), (), (), {}), Options(budget="min", executor="aten", strict=True))
+    assert planned.estimate.peak == 0

@@ -114,6 +114,21 @@ def test_whatever_a_script_can_branch_on_is_seen_to_change():
         assert_same_step(*pair, x)
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(8, 8)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.lstm(x.unsqueeze(1))[0].squeeze(1)
+
+
+def test_a_fused_recurrent_layer_runs_between_graphs():
+    (x, target), (eager, compiled) = data(), twins(Net(Recurrent()).float())
+    torch.testing.assert_close(*(forward_and_backward(each, (x.float(), target), {}, 1) for each in (compiled, eager)))
+    assert "shard" in {rewrite.rule for rewrite in lowtide.explain(compiled, x.float(), target).rewrites}
+
+
 def test_autocast():
     x, target = data()
     eager, compiled = twins(Net(nn.Tanh()).float(), shard_size=None)

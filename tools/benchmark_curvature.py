@@ -10,6 +10,8 @@ from __future__ import annotations
 import argparse
 import itertools
 import statistics
+import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -24,9 +26,9 @@ from torch.nn.utils import parameters_to_vector
 import lowtide
 from lowtide.measure.meter import MIB, seconds, working_bytes
 
-WIDTHS = {"classifier": (256, 512, 512, 10), "vocabulary": (128, 128, 16000)}
+WIDTHS = {"classifier": (256, 512, 512, 10), "vocabulary": (128, 128, 8000)}
 OPERATORS = {"hessian": curvlinops.HessianLinearOperator, "gauss_newton": curvlinops.GGNLinearOperator}
-BATCHES, ROWS = 4, 2048
+BATCHES, ROWS = 2, 2048
 LOSS = nn.CrossEntropyLoss()
 
 
@@ -70,12 +72,19 @@ SYSTEMS = {
 }
 
 
+def time_of(run: Callable[[], object], device: str) -> float:
+    """On one CPU thread this is processor time, which other work on the machine hardly moves."""
+    if device == "cpu" and torch.get_num_threads() == 1:
+        return timeit.Timer(run, timer=time.process_time).timeit(1)
+    return seconds(run, device)
+
+
 def measure(runs: dict[str, Callable[[], list[Tensor]]], device: str, rounds: int) -> dict[str, str]:
     expected, *others = (parameters_to_vector([part.contiguous() for part in run()]) for run in runs.values())
     if any((other - expected).norm() > 1e-4 * expected.norm() for other in others):
         raise SystemExit("lowtide and curvlinops disagree")
     # In turns, so that a busy machine slows all alike.
-    times = zip(*([seconds(run, device) for run in runs.values()] for _ in range(rounds)), strict=True)
+    times = zip(*([time_of(run, device) for run in runs.values()] for _ in range(rounds)), strict=True)
     return {
         name: f"{working_bytes(run, device) / MIB:.1f} MiB, {1e3 * statistics.median(taken):.0f} ms"
         for (name, run), taken in zip(runs.items(), times, strict=True)

@@ -40,6 +40,12 @@ def record_calls(function: Callable[[list[Tensor]], Sequence[Tensor]], inputs: S
     return fx.GraphModule(recorder.constants, recorder.graph)
 
 
+@torch.compiler.disable
+def between_graphs(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """For fused recurrent layers, which save a workspace for backward only when autograd itself calls them."""
+    return op(*args, **kwargs)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +79,8 @@ class _Recorder(TorchDispatchMode):
             raise
         if traits_of(op).written or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             self.follow_grad_mode()
-            self._bind(result, self.graph.call_function(op, *tree_map(self.operand, (args, kwargs))))
+            target, args = (between_graphs, (op, *args)) if "_rnn" in op.name() else (op, args)
+            self._bind(result, self.graph.call_function(target, *tree_map(self.operand, (args, kwargs))))
         return result
 
     def _is_constant(self, op: OpOverload, tensors: list[Tensor]) -> bool:
