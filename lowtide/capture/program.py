@@ -19,8 +19,9 @@ from lowtide.errors import BudgetError
 from lowtide.execute.kernels import footprint_of
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.model.estimate import Footprint, Model
+from lowtide.model.estimate import Estimate, Footprint, Model
 from lowtide.options import Options
+from lowtide.passes.arena import PlacedPlan, with_arena
 from lowtide.passes.search import Plan, plan
 from lowtide.report.record import Input, Recording, Refusal, current_recording
 from lowtide.report.tensors import tensors_at_peak
@@ -48,6 +49,8 @@ class Program:
                 self._chosen.clear()
             with undisturbed():
                 runner = self._chosen[key] = self._choose(sizes, args)
+                if isinstance(runner.plan, PlacedPlan):
+                    runner.plan.at(sizes)  # now, while the caller's modes are off
         if recording := current_recording():
             self._record(recording, self._resized(runner.plan, sizes), args)
         return runner, sizes
@@ -78,6 +81,12 @@ class Program:
         has_data = _has_data(args)
         self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
         planned = plan(graph, self.options, spare, self._footprint)
+        if self.options.arena:
+
+            def replan(budget: int) -> Plan:
+                return plan(graph, replace(self.options, budget=budget), spare, self._footprint)
+
+            planned = with_arena(planned, self.options.budget, replan, self._footprint)
         if has_data:
             self._check_budget(planned)
         self._runners.append(Runner(planned, self.joint.graph, self._expected, self.options, has_data=has_data))
@@ -86,9 +95,14 @@ class Program:
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
         budget = self.options.budget
         if isinstance(budget, int):
-            return Model(planned.executor, sizes, self._footprint).estimate(planned.graph).peak <= budget
+            return self._estimate(planned, sizes).peak <= budget
         now, then = (Model(planned.executor, each).estimate(planned.graph).peak for each in (sizes, planned.sizes))
         return now <= _OUTGROWN * then
+
+    def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
+        if isinstance(planned, PlacedPlan):
+            return planned.at(sizes).estimate
+        return Model(planned.executor, sizes, self._footprint).estimate(planned.graph)
 
     def _check_budget(self, planned: Plan) -> None:
         budget, estimate = self.options.budget, planned.estimate
@@ -104,7 +118,7 @@ class Program:
     def _resized(self, planned: Plan, sizes: Sizes) -> Plan:
         if sizes == planned.sizes:
             return planned
-        estimate = Model(planned.executor, sizes, self._footprint).estimate(planned.graph)
+        estimate = self._estimate(planned, sizes)
         before = Model(planned.executor, sizes).estimate(planned.unrewritten)
         return replace(planned, estimate=estimate, before=before, sizes=sizes)
 

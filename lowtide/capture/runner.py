@@ -12,6 +12,7 @@ from lowtide.capture.existing_gradients import adding_into
 from lowtide.capture.halves import backward_for, halves_of
 from lowtide.capture.tangents import specialised
 from lowtide.compat.symbolic import undisturbed
+from lowtide.execute.arena import Arena
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.driver import runnable
 from lowtide.execute.hollow import hollow
@@ -19,6 +20,7 @@ from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, concrete
 from lowtide.options import Options
+from lowtide.passes.arena import PlacedPlan
 from lowtide.passes.search import Plan
 
 # A smaller gradient is not worth another backward to compile.
@@ -33,6 +35,7 @@ class Runner:
     ) -> None:
         self._runnable: Callable[..., Runnable] = runnable if has_data else hollow
         self.plan, self.expected, self._original, self._options = plan, expected, original, options
+        self._has_arena = has_data and isinstance(plan, PlacedPlan)
         self._backwards: dict[Any, Runnable] = {}
         cut = cut_of(original)
         if cut is None:
@@ -52,7 +55,10 @@ class Runner:
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
-        results = list(self._forward(args, sizes))
+        if self._has_arena:
+            results = self._forward_in_arena(args, sizes)
+        else:
+            results = list(self._forward(args, sizes))
         if self.plan.rewrites:
             for index, value in enumerate(self._promised):
                 if isinstance(value, Value) and value.rank > 1:  # the code after this graph was traced for its strides
@@ -63,6 +69,7 @@ class Runner:
         self, saved: list[Any], tangents: Sequence[Any], totals: dict[int, Tensor], sizes: Sizes, *, kept: bool
     ) -> Sequence[Any]:
         """Takes the saved values out of `saved`. Gradients at the positions of `totals` are added into those."""
+        arena = saved.pop() if self._has_arena else None
         present = frozenset(position for position, tangent in enumerate(tangents) if tangent is not None)
         if present != self.expected:
             totals = {}
@@ -75,7 +82,19 @@ class Runner:
         if key not in self._backwards:
             with undisturbed():
                 self._backwards[key] = self._build_backward(*key)
-        return self._backwards[key](saved, sizes)
+        if arena is None or kept:  # a later backward needs all that is saved, so there is no room to share
+            return self._backwards[key](saved, sizes)
+        with arena.serving():
+            return list(map(arena.moved_out, self._backwards[key](saved, sizes)))
+
+    def _forward_in_arena(self, args: list[Any], sizes: Sizes) -> list[Any]:
+        """The arena is the last thing saved."""
+        assert isinstance(self.plan, PlacedPlan)
+        arena, count = Arena(self.plan.at(sizes).layout), len(self._promised)
+        with arena.serving():
+            results = list(self._forward(args, sizes))
+            results[:count] = map(arena.moved_out, results[:count])
+        return [*results, arena] if cut_of(self._original) else results
 
     def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool) -> Runnable:
         graph = self.halves.backward

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,10 +17,17 @@ from torch.utils._pytree import tree_leaves
 
 
 class Event(NamedTuple):
-    """Bytes taken, or given back if negative. `input` says which input's those are, if they are an input's."""
+    """Bytes taken, or given back if negative. `input` says which input's those are, if they are an input's.
+
+    `buffer` numbers the memory, the tensor inputs' first. `requested` is true if the wrapper itself asked for it, and
+    not a library. At the end comes an event of no bytes for each `output`, which says the buffer that it is in.
+    """
 
     nbytes: int
     input: int | None = None
+    buffer: int = -1
+    requested: bool = False
+    output: int | None = None
 
 
 Tracer = Callable[[list[Any]], list[Event]]
@@ -39,9 +47,8 @@ def allocation_tracer(generated: Any) -> Tracer:
     def trace(arguments: list[Any]) -> list[Event]:
         with _Tracker(arguments) as tracker:
             outputs = names["call"](*leading, arguments)
-        events = list(tracker.events)
-        del outputs
-        return events
+        tensors = [(index, each) for index, each in enumerate(outputs) if isinstance(each, Tensor)]
+        return tracker.events + [Event(0, None, tracker.known[x.untyped_storage()], output=at) for at, x in tensors]
 
     return trace
 
@@ -73,7 +80,8 @@ class _Tracker(TorchDispatchMode):
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
         self.events: list[Event] = []
-        self._known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
         for index, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 self._watch(argument.untyped_storage(), index)
@@ -81,11 +89,12 @@ class _Tracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **(kwargs or {}))
         for result in tree_leaves(results):
-            if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self._known:
-                self.events.append(Event(storage.nbytes()))
-                self._watch(storage, None)
+            if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.known:
+                requested = func is torch.ops.aten.empty_strided.default
+                self.events.append(Event(storage.nbytes(), None, self._watch(storage, None), requested))
         return results
 
-    def _watch(self, storage: Any, index: int | None) -> None:
-        self._known.add(storage)
-        weakref.finalize(storage, self.events.append, Event(-storage.nbytes(), index)).atexit = False
+    def _watch(self, storage: Any, index: int | None) -> int:
+        buffer = self.known[storage] = next(self._numbers)
+        weakref.finalize(storage, self.events.append, Event(-storage.nbytes(), index, buffer)).atexit = False
+        return buffer

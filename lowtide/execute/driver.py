@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from lowtide.execute import host
+from lowtide.execute.arena import body_in_arena, call_in_arena, segment_in_arena
 from lowtide.execute.codegen import Code, Runnable, Step
 from lowtide.execute.failures import noting_partial_updates
 from lowtide.execute.intrinsics import add_product, loop_runner, random_state, replayer
@@ -22,7 +23,10 @@ from lowtide.graph.intrinsics import (
     is_fence,
 )
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.out_forms import out_form
 from lowtide.graph.segments import Segment, donations, segmented, views_for
+from lowtide.graph.sizes import Sizes
+from lowtide.model.blocks import site_of
 from lowtide.options import Options
 
 
@@ -43,9 +47,10 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     for part in parts:
         if isinstance(part, Segment):
             steps += views_for(graph, part.inputs, defined)
-            steps.append(Step(kernels_for(part, donated[part], options.strict), part.inputs, part.outputs))
+            run: Runnable = kernels_for(part, donated[part], options.strict)
+            steps.append(Step(segment_in_arena(site_of(part), run) if options.arena else run, part.inputs, part.outputs))
         elif not is_fence(part):
-            steps += [*views_for(graph, part.operands, defined), _step(part, options)]
+            steps += [*views_for(graph, part.operands, defined), _step(part, options, graph.sizes)]
         ops = part.ops if isinstance(part, Segment) else (part,)
         if is_step and not writes and any(graph.root(value) not in graph.producer for op in ops for value in op.writes):
             writes.append(len(steps) - 1)
@@ -54,10 +59,12 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     return noting_partial_updates(code.compile(), code.last_lines[writes[0]]) if writes else code.compile()
 
 
-def _step(op: Op, options: Options) -> Op | Step:
+def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
     target = op.target
     if isinstance(target, Loop):
-        return Step(loop_runner(target, op.values, runnable(target.body, options)), op.args, op.values)
+        body = runnable(target.body, options)
+        body = body_in_arena(op, body) if options.arena else body
+        return Step(loop_runner(target, op.values, body), op.args, op.values)
     if isinstance(target, OnDemand):
         body = runnable(target.body, Options(executor="aten"))  # it seldom runs, so it is not worth compiling
         return Step(on_demand_runner(body, op.result, target.exposed), op.args, op.values)
@@ -69,4 +76,6 @@ def _step(op: Op, options: Options) -> Op | Step:
         return op.but(target=partial(random_state, target.device))
     if isinstance(target, Replay):
         return op.but(target=replayer(target))
+    if options.arena and (write := out_form(op, sizes)):
+        return call_in_arena(op, write)
     return op.but(target=add_product) if target is ADD_PRODUCT else op

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.execute.arena import slot_for
 from lowtide.execute.codegen import Runnable
 from lowtide.graph.intrinsics import ROWS, Loop, LoopResult, Replay
 from lowtide.graph.ir import Value
@@ -32,7 +33,8 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
 
 def _allocate(value: Value, kind: LoopResult, sizes: Sizes) -> Tensor:
     shape, stride = concrete(value.shape, sizes), concrete(value.stride, sizes)
-    tensor = torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
+    if (tensor := slot_for(value, shape, stride)) is None:
+        tensor = torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
     return tensor if kind.dim is not None else tensor.fill_(kind.start)
 
 

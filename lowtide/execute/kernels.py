@@ -12,10 +12,12 @@ import sympy
 import torch
 from torch import Tensor
 
+from lowtide.compat.allocator import ask_first
 from lowtide.compat.footprint import Event, allocation_tracer
 from lowtide.compat.inductor import compile_kernels, inductor_decompositions
 from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
 from lowtide.errors import survive
+from lowtide.execute.arena import next_slot
 from lowtide.execute.codegen import Code
 from lowtide.graph.ir import Value, leaves
 from lowtide.graph.segments import Segment
@@ -134,6 +136,7 @@ class Kernels:
         examples = [*map(scope.number, symbols), *(scope.tensor(x.shape, s, x.dtype, x.device) for x, s in pairs)]
         module = scope.trace(segment, examples, inductor_decompositions())
         generated = compile_kernels(module, examples, scope, [len(symbols) + index for index in self._donated])
+        ask_first(generated, next_slot)
 
         def run(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
             inputs[:0] = [sizes[symbol] for symbol in symbols]
@@ -143,7 +146,7 @@ class Kernels:
 
         def trace(inputs: list[Any], sizes: Sizes) -> list[Event]:
             inputs[:0] = [sizes[symbol] for symbol in symbols]
-            return [Event(nbytes, None if at is None else at - len(symbols)) for nbytes, at in tracer()(inputs)]
+            return [x if x.input is None else x._replace(input=x.input - len(symbols)) for x in tracer()(inputs)]
 
         return scope.conditions(), run, trace
 

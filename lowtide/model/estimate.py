@@ -79,20 +79,20 @@ class Model:
 
     def __init__(self, executor: str, sizes: Sizes, footprint: Footprint | None = None) -> None:
         self.executor, self.sizes, self.footprint = executor, sizes, footprint
-        self._kernels: dict[Graph, list[Kernel]] = {}
-        self._bodies: dict[tuple[Graph, int], Estimate] = {}
+        self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
+        self._bodies: dict[tuple[str, int], Estimate] = {}
 
     def estimate(self, graph: Graph, owned: Collection[Value] = ()) -> Estimate:
         return self._estimate(graph, kernels_of(graph, self.executor, owned), self.sizes)
 
     def body(self, loop: Loop, rows: int) -> Estimate:
         """One shard of `rows` rows."""
-        body = loop.body
-        if body not in self._kernels:
-            self._kernels[body] = kernels_of(body, self.executor)
-        if (body, rows) not in self._bodies:
-            self._bodies[body, rows] = self._estimate(body, self._kernels[body], {**self.sizes, ROWS: rows})
-        return self._bodies[body, rows]
+        key = loop.body.structure  # equal layers give equal loops
+        if key not in self._kernels:
+            self._kernels[key] = loop.body, kernels_of(loop.body, self.executor)
+        if (key, rows) not in self._bodies:
+            self._bodies[key, rows] = self._estimate(*self._kernels[key], {**self.sizes, ROWS: rows})
+        return self._bodies[key, rows]
 
     def loop(self, op: Op, rows: int) -> tuple[int, float]:
         """The scratch bytes and the time of a loop, were it run `rows` at a time."""
@@ -141,7 +141,7 @@ class Model:
         stored = [live - scratch for live, scratch in zip(estimate.live, estimate.scratch, strict=True)]
         scratch = list(estimate.scratch)
         ends = {lifetime.value: lifetime for lifetime in estimate.lifetimes}
-        escapes = set(map(graph.root, escaping(graph)))
+        escapes = outliving(graph)
         for first, kernel in enumerate(kernels):
             if (
                 not kernel.enters
@@ -152,7 +152,7 @@ class Model:
             roots = [graph.root(value) for value in kernel.enters.segment.inputs]
             dying = {root: index for index, root in enumerate(roots) if root in ends and ends[root].last < span.stop}
             freed = {index: ends[root].nbytes for root, index in dying.items() if root not in escapes}
-            changes = (nbytes if index is None else -freed.get(index, 0) for nbytes, index in events)
+            changes = (nbytes if index is None else -freed.get(index, 0) for nbytes, index, *_ in events)
             before = stored[first] - sum(ends[value].nbytes for value in kernel.creates)
             before += sum(ends[root].nbytes for root in dying if ends[root].last < first)  # overwritten at once
             peak = before + max(accumulate(changes, initial=0))
@@ -160,6 +160,12 @@ class Model:
             for index in span:
                 scratch[index] += peak - stored[index] if index == highest else min(0, peak - stored[index])
         return replace(estimate, scratch=scratch)
+
+
+def outliving(graph: Graph) -> set[Value]:
+    """The roots that someone else still holds at the end: the caller its results, and autograd the tangents."""
+    tangents = [value for op in graph.ops if op.target is CUT for value in op.values]
+    return {*map(graph.root, escaping(graph)), *tangents}
 
 
 def _freeing_points(kernels: list[Kernel]) -> list[int]:

@@ -15,7 +15,7 @@ def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:
         return
     subject = "The peak and the budget" if recording.budget else "These figures"
     if (count := len(recording.runs)) > 1:
-        yield f"The step runs as {count} graphs. The peak adds up what they hold at once, but not the code between them."
+        yield f"The step runs as {count} graphs. The peak adds up what they hold at once, not the code between them."
         if recording.budget:
             yield (
                 "The budget bounds each graph alone, with the weights, state and inputs that it reads: not what the "

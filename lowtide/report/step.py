@@ -1,4 +1,4 @@
-"""Live memory over a step, which may run as several graphs: their forwards in order, then their backwards in reverse."""
+"""Live memory over a step. If it runs as several graphs, their forwards come in order, and backwards in reverse."""
 
 from __future__ import annotations
 
@@ -70,6 +70,7 @@ class _Part:
         crossing = [lifetime for lifetime in estimate.live_at(at) if lifetime.first < at]
         self.saved = sum(lifetime.nbytes for lifetime in crossing if lifetime.value in read)
         self.unsaved_outputs = sum(lifetime.nbytes for lifetime in crossing) - self.saved
+        self.saved += estimate.scratch[at] if cut else 0  # the rest of an arena
         given = list(zip((value for value in graph.inputs if value.dtype), inputs, strict=False))
         computed = [(value, each.nbytes) for value, each in given if each.is_computed]
         self.computed_inputs = sum(nbytes for _, nbytes in computed)
