@@ -160,7 +160,7 @@ def test_graph_breaks_run_and_are_reported(data):
 def test_shapes_that_depend_on_data(data):
     class Filtering(Net):
         def forward(self, x, labels):
-            return super().forward(x[labels > 3], labels[labels > 3])
+            return self.head(x)[labels > 3].square().sum()
 
     assert_same_as_eager(Filtering(), *data, **QUICK)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):

@@ -13,8 +13,9 @@ import torch
 from lowtide.capture.backend import Backend
 from lowtide.capture.overrides import running_eagerly
 from lowtide.capture.second_order import REASON, SecondOrderError
-from lowtide.compat.dynamo import TRACING_ERRORS, settings_patcher
+from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running, settings_patcher
 from lowtide.compat.steps import tracing_backward
+from lowtide.errors import survive
 from lowtide.options import Options
 from lowtide.report.record import Refusal, note_refusal
 
@@ -37,18 +38,26 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
                 return compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
-            if whole or not isinstance(cause, SecondOrderError) or cause.code is not entry.__code__:
+            if not whole and isinstance(cause, SecondOrderError) and cause.code is entry.__code__:
+                why = Refusal("capture", REASON, hint="write it with plain operators")
+                compiled = partial(_run_eagerly, function, why)  # nothing has run yet
+                return compiled(*args, **kwargs)
+            if whole or not failed_before_running(error):
                 raise
-            compiled = partial(_run_eagerly, function)  # nothing has run yet
-            return compiled(*args, **kwargs)
+            failure = error
         finally:
             restore()
+        with running_eagerly():
+            result = function(*args, **kwargs)  # if the fault is the user's, this raises it as eager does
+        why = Refusal("capture", survive(failure, "tracing", "The code runs eagerly", strict=options.strict))
+        compiled = partial(_run_eagerly, function, why)
+        return result
 
     return run
 
 
-def _run_eagerly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    note_refusal(Refusal("capture", REASON, hint="write it with plain operators"))
+def _run_eagerly(function: Callable[..., Any], why: Refusal, /, *args: Any, **kwargs: Any) -> Any:
+    note_refusal(why)
     with running_eagerly():
         return function(*args, **kwargs)
 

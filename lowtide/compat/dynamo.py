@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from collections.abc import Callable
+from itertools import takewhile
 from types import CodeType
 from typing import Any
 
 from torch import fx
 from torch._dynamo import config
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from lowtide.compat.recurrent import BETWEEN_GRAPHS
@@ -33,6 +35,15 @@ def settings_patcher() -> Callable[[], Callable[[], None]]:
         "ignore_logging_functions": config.ignore_logging_functions | notices,
     }
     return config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+
+
+def failed_before_running(error: Exception) -> bool:
+    """Whether Dynamo raised `error` while tracing the outermost frame, so that none of the user's code has run."""
+    if not isinstance(error, (TorchRuntimeError, InternalTorchDynamoError)):
+        return False
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]
+    before_tracing = takewhile(lambda file: not file.endswith("convert_frame.py"), files)
+    return all(file.endswith("eval_frame.py") for file in before_tracing)
 
 
 def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:

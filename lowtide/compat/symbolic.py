@@ -77,6 +77,7 @@ class Scope:
         self.sizes = dict(sizes)
         self.shape_env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
+        self.traces: dict[Any, Any] = {}  # for those who trace the same thing many times
         self.numbers: dict[sympy.Symbol, Any] = {}
         for index, (symbol, size) in enumerate(sizes.items()):
             source = ConstantSource(f"size{index}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +37,20 @@ class Builder:
         self.ops += ops
         return outputs
 
+    def trace_once(self, key: Hashable, value: Value, function: Callable[..., Any], *args: Any) -> Value:
+        """`trace(function, value, *args)`, remembered for each `key` and type of value, since layers repeat."""
+        key = key, value.shape, value.stride, value.dtype, value.device
+        if key not in self.scope.traces:
+            template, stand_in = Builder(self.scope), value.like()
+            self.scope.traces[key] = stand_in, template.trace(function, stand_in, *args), template.ops
+        stand_in, result, ops = self.scope.traces[key]
+        renamed = {stand_in: value}
+        for op in ops:
+            self.ops.append(op.copied(renamed).but(origin=self.origin))
+            for made in self.ops[-1].values:
+                made.origin = self.origin
+        return renamed[result]
+
     def emit(self, target: Any, *args: Any, result: Value, **kwargs: Any) -> Value:
         """Emit one op whose result's type is known, which is much quicker than tracing."""
         self.ops.append(call(target, *args, result=result, **kwargs))
@@ -44,7 +58,8 @@ class Builder:
 
     def define(self, old: Value, new: Value) -> None:
         """Make the emitted ops define `old`, with the contents of `new` and its own strides."""
-        assert same_shape(old.shape, new.shape) and old.dtype == new.dtype, (old.describe(), new.describe())
+        if not same_shape(old.shape, new.shape) or old.dtype != new.dtype:
+            raise TypeError(f"{new.describe()} cannot stand for {old.describe()}")
         if not new.has_strides(old.stride) and old.is_dense(self.scope.sizes):
             new = self.trace(laid_out, new, old.layout(self.scope.sizes))
         if any(new in op.values for op in self.ops):

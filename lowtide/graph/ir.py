@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from lowtide.compat.schemas import OpOverload, Traits, argument_names, bind_arguments, traits_of
+from lowtide.graph.cached import cached_property
 from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, product, same_size
 
 
@@ -150,7 +150,7 @@ class Op:
         """Such ops are never dropped, repeated or swapped with each other."""
         return self.is_random or self.traits.ordered
 
-    @property
+    @cached_property
     def name(self) -> str:
         if isinstance(self.target, OpOverload):
             return self.target.overloadpacket.__name__
@@ -223,8 +223,9 @@ class Graph:
 
     def base(self, value: Value) -> Value:
         """The value that `value` is a view of, or itself."""
-        while (op := self.producer.get(value)) and op.is_view:
-            value = op.args[0]
+        viewed = self._viewed
+        while value in viewed:
+            value = viewed[value]
         return value
 
     def nbytes(self, value: Value) -> int:
@@ -240,11 +241,22 @@ class Graph:
                 pending.extend(op.operands)
         return found
 
+    @cached_property
+    def structure(self) -> str:
+        """Equal for graphs that differ only in the names and origins of their values."""
+        number = {value: index for index, value in enumerate((*self.inputs, *self.producer))}
+        types = [(value.shape, value.stride, value.dtype, value.device) for value in number]
+        return repr((types, [(op.target, substitute((op.args, op.kwargs), number)) for op in self.ops]))
+
     def but(self, **changes: Any) -> Graph:
         return replace(self, **{name: new if name == "sizes" else tuple(new) for name, new in changes.items()})
 
     def replacing(self, replacements: Mapping[Op, Iterable[Op]]) -> Graph:
         return self.but(ops=[new for op in self.ops for new in replacements.get(op, (op,))])
+
+    @cached_property
+    def _viewed(self) -> dict[Value, Value]:
+        return {value: op.args[0] for op in self.ops if op.is_view for value in op.values}
 
     @cached_property
     def _roots(self) -> dict[Value, Value]:

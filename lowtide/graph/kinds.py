@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 
 from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
@@ -63,7 +65,12 @@ def factors(op: Op) -> tuple[Value, Value]:
 
 def is_heavy(op: Op) -> bool:
     """Whether its time goes by its arithmetic and not by the bytes that it moves."""
-    return is_product(op) or any(word in op.name for word in ("convolution", "attention", "rnn", "_mm"))
+    return _sounds_heavy(op.name) or is_product(op)
+
+
+@cache
+def _sounds_heavy(name: str) -> bool:
+    return any(word in name for word in ("convolution", "attention", "rnn", "_mm"))
 
 
 def is_plain_add(op: Op) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -68,9 +69,14 @@ def arithmetic_seconds(op: Op, sizes: Sizes) -> float:
     if is_heavy(op):
         low = any(map(is_low_precision, op.operands))
         return _flops(op, sizes) / (machine.low_precision_flops if low else machine.flops)
-    slow = op.is_random or (any(word in op.name for word in _TRANSCENDENTAL) and "logical" not in op.name)
+    slow = op.is_random or _is_transcendental(op.name)
     elements = max(evaluate(value.numel, sizes) for value in (*op.values, *op.operands[:1] * (not op.writes)))
     return elements * (machine.transcendental if slow else machine.element)
+
+
+@cache
+def _is_transcendental(name: str) -> bool:
+    return any(word in name for word in _TRANSCENDENTAL) and "logical" not in name
 
 
 def touched_bytes(value: Value, sizes: Sizes) -> int:

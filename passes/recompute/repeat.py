@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
 
 import torch
 
@@ -18,11 +19,16 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
     before = [each for op in graph.ops[: boundary + 1] for each in ((states[op], op) if op in states else (op,))]
     after: list[Op] = []
     renamed: dict[Value, Value] = {}
+    calls = [op for op in graph.ops[boundary + 1 :] if not op.is_view]
+    # A matmul's two gradients are neighbours. What the second needs is made first, while neither result is held.
+    twins = {first: second.operands for first, second in pairwise(calls) if is_heavy(first) and is_heavy(second)}
     for op in graph.ops[boundary + 1 :]:
         if op.is_view and graph.producer.get(graph.base(op.result)) in repeated:
             after.append(op)  # for the outputs; a reader takes its own view of the repeated value
             continue
-        block = sorted(_missing(graph, op, repeated, renamed), key=graph.position.__getitem__)
+        block = sorted(
+            _missing(graph, (*op.operands, *twins.get(op, ())), repeated, renamed), key=graph.position.__getitem__
+        )
         # Inductor would start a long block early, next to the one before it, and hold both.
         after += [fence()] if any(map(is_heavy, block)) else []
         after += [(replayed(each, states[each]) if each in states else each).copied(renamed) for each in block]
@@ -40,8 +46,10 @@ def replayed(draw: Op, state: Op) -> Op:
     return draw.but(target=Replay(draw.target, draw.result.device), args=(state.result, *draw.args))
 
 
-def _missing(graph: Graph, reader: Op, repeated: Collection[Op], renamed: dict[Value, Value]) -> Iterator[Op]:
-    pending, seen = list(reader.operands), set()
+def _missing(
+    graph: Graph, read: Sequence[Value], repeated: Collection[Op], renamed: dict[Value, Value]
+) -> Iterator[Op]:
+    pending, seen = list(read), set()
     while pending:
         value = pending.pop()
         if value not in renamed and graph.producer.get(graph.base(value)) in repeated:

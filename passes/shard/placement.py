@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from weakref import WeakKeyDictionary
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.ir import Op, Value
@@ -14,10 +15,19 @@ from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_argume
 from lowtide.passes.shard.windows import place_slice
 
 _REGROUPING = ("squeeze", "unsqueeze")
+# Candidates share most of their ops, and each asks the same about them.
+_known: WeakKeyDictionary[Op, dict[tuple[int, Split], Placement | None]] = WeakKeyDictionary()
 
 
 def place(op: Op, index: int, split: Split) -> Placement | None:
     """`index` counts through the op's tensor arguments and then its results. None if the op cannot be split so."""
+    known = _known.setdefault(op, {})
+    if (index, split) not in known:
+        known[index, split] = _place(op, index, split)
+    return known[index, split]
+
+
+def _place(op: Op, index: int, split: Split) -> Placement | None:
     tensors = [*tensor_arguments(op), *op.values]
     if not isinstance(op.target, OpOverload) or op.is_ordered or op.writes or not all(x.dtype for x in tensors):
         return None

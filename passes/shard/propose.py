@@ -76,7 +76,9 @@ def _proposals(
     # A second axis costs more passes. It pays where a wider accumulator, or the lowest peak, is at stake.
     thorough = not forced and (context.options.budget is not None or any(map(is_low_precision, graph.inputs)))
     attempts: list[Attempt] = []
-    for split in splits_of(seed.shape):
+    largest_input = max(map(graph.nbytes, graph.inputs), default=0)
+    is_notable = forced or graph.nbytes(seed) > _NOTABLE * peak
+    for split in splits_of(seed.shape)[: None if is_notable else 1]:
         attempts.append(attempt_at(graph, split, context))
         if sum(not each.stays_whole for each in attempts) > thorough:
             break
@@ -85,8 +87,7 @@ def _proposals(
         freed = sum(graph.nbytes(value) for value in kind if attempt.dissolves(value))
         if attempt.stages and freed >= (1 if forced else _WORTHWHILE * peak):
             yield from _variants(attempt, seed, context)
-    largest_input = max(map(graph.nbytes, graph.inputs), default=0)
-    if forced or graph.nbytes(seed) > max(_NOTABLE * peak, largest_input):
+    if forced or (is_notable and graph.nbytes(seed) > largest_input):
         _explain_obstacle(attempts[0], context)
 
 

@@ -26,7 +26,8 @@ def into_rows(builder: Builder, value: Value, split: Split) -> Value:
 
     if _is_in_rows(value, split):
         return value
-    return builder.trace(merge, value, split.shape, split.window and astuple(split.window), split.extent)
+    window = split.window and astuple(split.window)
+    return builder.trace_once(("into", split), value, merge, split.shape, window, split.extent)
 
 
 def out_of_rows(builder: Builder, value: Value, split: Split) -> Value:
@@ -43,7 +44,7 @@ def out_of_rows(builder: Builder, value: Value, split: Split) -> Value:
     if _is_in_rows(value, split):
         return value
     sizes = [split.shape[dim] for dim in split.dims]
-    return builder.trace(unmerge, value, sizes, split.window and astuple(split.window))
+    return builder.trace_once(("out", split), value, unmerge, sizes, split.window and astuple(split.window))
 
 
 def _is_in_rows(value: Value, split: Split) -> bool:

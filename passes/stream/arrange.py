@@ -55,7 +55,9 @@ def _accumulation(total: Value, parts: list[Value], graph: Graph) -> list[Op]:
     """Starting from zeros makes the first term the same as the others, so that they all share one body."""
     stride = dense_strides(total.shape, total.layout(graph.sizes))
     options = {"dtype": total.dtype, "device": total.device}
-    ops = [call(aten.empty_strided.default, list(total.shape), list(stride), **options, result=total.like(stride=stride))]
+    ops = [
+        call(aten.empty_strided.default, list(total.shape), list(stride), **options, result=total.like(stride=stride))
+    ]
     ops.append(call(aten.zero_.default, ops[-1].result, result=ops[-1].result.like()))
     for part in parts:
         ops.append(call(aten.add_.Tensor, ops[-1].result, part, result=ops[-1].result.like()))

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from lowtide.graph.intrinsics import CUT, cut_of
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_plain_add
+from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.stream.arrange import streamed
-from lowtide.passes.stream.terms import LATE, Terms, joins, reach
+from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, joins, reach
 from lowtide.report.record import Rewrite
 
 _JOINS_TRIED = 4
@@ -57,12 +58,29 @@ def _without_waiting(terms: Terms, ends: Sequence[Value], context: Context) -> t
     for find in (lambda terms: loss_tangent(terms.graph), _common_scalar):
         graph = terms.graph
         if (blocked := _blocked(terms)) and (scale := find(terms)):
+            graph = _with_other_terms_last(graph, scale)
             wanted = set(graph.ops) if cut_of(graph) else {*blocked, *filter(is_plain_add, graph.ops)}
             unscaled: dict[Value, Value] = {}
             if rewritten := defer_scale(graph, scale, wanted, context, unscaled):
                 ends = [unscaled.get(end, end) for end in ends]
                 terms, deferred = Terms(rewritten, ends), True
     return terms, deferred
+
+
+def _with_other_terms_last(graph: Graph, scale: Value) -> Graph:
+    """A sum is proportional to `scale` only up to its first term that is not, such as a regulariser's gradient."""
+    scaled = {scale}
+    for op in graph.ops:
+        if any(value in scaled for value in op.operands):
+            scaled.update(op.values)
+    replacements = {}
+    for op in (op for op in graph.ops if is_last_addition(graph, op) and op.result in scaled):
+        parts = sorted(addends(graph, op)[::-1], key=lambda value: value not in scaled)
+        if len(parts) > 2 and parts[-1] not in scaled:
+            sums = [parts[0], *(op.result.like() for _ in parts[2:]), op.result]
+            steps = zip(sums, parts[1:], sums[1:], strict=False)
+            replacements[op] = [op.but(args=(left, right), results=(total,)) for left, right, total in steps]
+    return without_dead_code(graph.replacing(replacements)) if replacements else graph
 
 
 def _blocked(terms: Terms) -> list[Op]:
