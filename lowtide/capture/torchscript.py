@@ -61,7 +61,7 @@ class CompiledScriptModule(nn.Module):
         torchscript.share_members(self, script)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.script(*args, **kwargs) if is_running_eagerly() else self._traces.call(args, kwargs)
+        return self._traces.call(args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["script"], name) if "script" in vars(self) else super().__getattr__(name)
@@ -98,6 +98,8 @@ class _Traces:
 
     @torch.compiler.disable
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_running_eagerly() and not torchscript.has_hooks(self.script):
+            return self._interpret(args, kwargs)
         call = _Call((args, kwargs, [attribute.get() for attribute in self.attributes]))
         if torchscript.has_hooks(self.script):
             trace: _Trace | Refusal = _refusal("it has hooks", "register them on what apply_passes returned")
@@ -144,24 +146,24 @@ class _Traces:
 
     def _run_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Any]) -> Any:
         """`forward`, with `values` in the place of the attributes for as long as it runs."""
-        forward = torchscript.unwarmed_forward(self.script)
         with ExitStack() as stack:
             for attribute, value in zip(self.attributes, values, strict=True):
                 stack.callback(attribute.set, attribute.get())
                 attribute.set(value)
-            with torch.jit.optimized_execution(False):
-                result = forward(*self._positional(args, kwargs))
+            result = self._interpret(args, kwargs)
             for attribute, value in zip(self.attributes, values, strict=True):
                 if _identities(attribute.get()) != _identities(value):
                     raise UntraceableError(f"it assigns to the attribute {attribute.path}")
         return result
 
-    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    def _interpret(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`forward` as written. Once warm, TorchScript swaps in other ops, which draw other random numbers."""
         rest = self.script.forward.schema.arguments[1 + len(args) :]  # type: ignore[attr-defined]
         values = {each.name: each.default_value for each in rest if each.has_default_value()} | kwargs
         if values.keys() != {each.name for each in rest}:
             raise TypeError("the arguments do not match forward's")
-        return [*args, *(values[each.name] for each in rest)]
+        with torch.jit.optimized_execution(False):
+            return torchscript.unwarmed_forward(self.script)(*args, *(values[each.name] for each in rest))
 
 
 class _Call:
