@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+aten = torch.ops.aten
+
 
 def _grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
@@ -30,4 +32,19 @@ def _grouped_mm(
     return result
 
 
-FLOAT64_FORMS: dict[Any, Callable[..., Tensor]] = {torch.ops.aten._grouped_mm.default: _grouped_mm}
+def _unscale(gradients: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """This and the next are GradScaler's, which insist on float32 for its own state."""
+    found = found_inf.float()
+    aten._amp_foreach_non_finite_check_and_unscale_(gradients, found, inv_scale.float())
+    found_inf.copy_(found)
+
+
+def _update_scale(scale: Tensor, streak: Tensor, found_inf: Tensor, *settings: Any) -> Tensor:
+    return scale.copy_(aten._amp_update_scale_(scale.float(), streak, found_inf.float(), *settings))
+
+
+FLOAT64_FORMS: dict[Any, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_mm,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    aten._amp_update_scale_.default: _update_scale,
+}
