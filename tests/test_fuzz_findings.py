@@ -1,8 +1,12 @@
 """One test for each kind of fault that the fuzzer or a differential test has found."""
 
+import itertools
+
+import pytest
 import torch
 
 import lowtide
+from lowtide.execute import driver
 from lowtide.graph.ir import Graph
 from lowtide.options import Options
 from lowtide.passes.search import plan
@@ -57,3 +61,26 @@ def test_an_output_on_demand_can_be_read_after_a_graph_break():
 def test_a_graph_with_nothing_to_compute():
     planned = plan(Graph((), (), (), {}), Options(budget="min", executor="aten", strict=True))
     assert planned.estimate.peak == 0
+
+
+@pytest.mark.parametrize("largest", [lambda x: x.amax(-1).softmax(0).square().sum(), torch.max], ids=["rows", "all"])
+def test_a_maximum_finds_itself_when_matmuls_round_differently_each_time(monkeypatch, largest):
+    def unsteady_loops(loop, results, body):
+        run, nudge = loop_runner(loop, results, body), 1 + next(loops) * 2.0**-50
+        return lambda operands, sizes: run([x * nudge if x.shape[-1:] == (3,) else x for x in operands], sizes)
+
+    loops, loop_runner = itertools.count(), driver.loop_runner
+    monkeypatch.setattr(driver, "loop_runner", unsteady_loops)
+    x, weight = torch.randn(23, 3).double(), torch.randn(3, 200).double().requires_grad_()
+    assert_same_as_eager(lambda x, w: largest(x @ w), x, weight, executor="aten", shard_size=4)
+
+
+def test_a_sixteen_bit_row_sum_that_is_both_stored_and_read_in_its_loop():
+    def loss(x, weight):
+        logits = x @ weight
+        rows = logits.sum(-1, keepdim=True)
+        return (logits * rows).float().logsumexp(-1).mean() + rows.cumsum(0).float().mean()
+
+    x, weight = torch.randn(23, 3).bfloat16(), (torch.randn(3, 200) / 10).bfloat16().requires_grad_()
+    report = assert_same_as_eager(loss, x, weight, executor="aten", shard_size=4)
+    assert "shard" in {rewrite.rule for rewrite in report.rewrites}

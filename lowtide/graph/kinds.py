@@ -73,6 +73,13 @@ def _sounds_heavy(name: str) -> bool:
     return any(word in name for word in ("convolution", "attention", "rnn", "_mm"))
 
 
+def compares_bits(op: Op) -> bool:
+    """`x == x.max()`, as in a maximum's backward. An `x` computed again, on other rows, may round otherwise."""
+    return (
+        op.name in ("eq", "ne") and len(op.args) == 2 and all(isinstance(x, Value) and x.is_floating for x in op.args)
+    )
+
+
 def is_plain_add(op: Op) -> bool:
     """`a + b` on two tensors of the result's own shape and type."""
     if op.target is not aten.add.Tensor or op.named["alpha"] != 1:

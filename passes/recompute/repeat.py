@@ -9,12 +9,14 @@ import torch
 
 from lowtide.graph.intrinsics import RandomState, Replay, fence
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import is_heavy
+from lowtide.graph.kinds import compares_bits, is_heavy
 from lowtide.graph.simplify import without_dead_code
 
 
 def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph:
     """Each op is repeated just before its first reader. A draw is replayed from the generator's earlier state."""
+    compared = [graph.base(value) for op in graph.ops[boundary:] if compares_bits(op) for value in op.operands]
+    repeated = set(repeated).difference(map(graph.producer.get, compared))
     states = {op: state_before(op) for op in repeated if op.is_ordered}
     before = [each for op in graph.ops[: boundary + 1] for each in ((states[op], op) if op in states else (op,))]
     after: list[Op] = []

@@ -24,7 +24,7 @@ from lowtide.passes.shard.stages import Stage
 
 aten = torch.ops.aten
 
-_COMBINE = {Combiner.SUM: aten.add.Tensor, Combiner.MAX: aten.maximum.default, Combiner.MIN: aten.minimum.default}
+_COMBINE = {Combiner.SUM: aten.add.Tensor, Combiner.MAX: aten.maximum.default, Combiner.MIN: aten.minimum.default, Combiner.LOG_SUM: aten.logaddexp.default}
 # Loops start with many shards, so that whatever else holds the peak up shows. The search chooses the rows afterwards.
 _FIRST_SHARDS = 64
 # Large, so that nothing is traced for a small count alone.
@@ -116,7 +116,7 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
             add = plain if target.dtype == piece.dtype else ADD_PRODUCT
             in_place[maker] = call(add, target, *maker.args, result=target.like())
             continue
-        if maker and maker.name == "sum" and is_low_precision(piece):
+        if maker and output.how is Combiner.SUM and maker.name == "sum" and is_low_precision(piece):
             piece = piece.like(dtype=target.dtype)
             widened[maker] = maker.with_arguments(dtype=target.dtype).but(results=(piece,))
         ops = stores.setdefault(maker, [])

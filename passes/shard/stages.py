@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from lowtide.graph.intrinsics import CUT, FENCE
 from lowtide.graph.ir import Op, Value
+from lowtide.graph.kinds import compares_bits
 from lowtide.graph.order import dependences
 from lowtide.passes.shard.region import Region
 
@@ -42,13 +43,20 @@ def stages_of(region: Region) -> list[Stage]:
             ops.add(op)
             for value, split in region.operands(op):
                 maker = graph.producer[value] if region.flows(value, split) else None
-                if maker and (level[maker] == number or (region.is_wide(value) and value not in stored[level[maker]])):
+                if maker and (
+                    level[maker] == number or (_repeats(region, value, op) and value not in stored[level[maker]])
+                ):
                     pending.append(maker)
                 else:
                     store(value)
         if ordered := sorted(ops, key=graph.position.__getitem__):
             stages.append(Stage(ordered, [x for op in ordered for x in op.values if x in stored[number]]))
     return stages[::-1]
+
+
+def _repeats(region: Region, value: Value, reader: Op) -> bool:
+    """Whether a later loop computes `value` again."""
+    return region.is_wide(value) and not compares_bits(region.graph.producer[value]) and not compares_bits(reader)
 
 
 def _needed_whole(region: Region) -> list[Value]:
