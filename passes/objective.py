@@ -12,6 +12,8 @@ USUAL_SLOWDOWN, HALVING_SLOWDOWN, MIN_SLOWDOWN = 1.1, 1.45, 1.5
 EXCHANGE_RATE = 2
 # Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.
 _MIN_EXCHANGE_RATE = 0.05
+# A piece of code takes seconds to compile, so it must buy this share of the peak.
+_EFFORT = 0.015
 
 
 class Point(Protocol):
@@ -19,6 +21,9 @@ class Point(Protocol):
     def peak(self) -> int: ...
     @property
     def seconds(self) -> float: ...
+    @property
+    def effort(self) -> int:
+        """How many more pieces of code there are to compile."""
 
 
 P = TypeVar("P", bound=Point)
@@ -53,4 +58,6 @@ class Objective:
         limit = max(slowdown * self.unrewritten.seconds, min(point.seconds for point in points))
         timely = [point for point in points if point.seconds <= limit]
         lean = [point for point in timely if point.peak <= self.unrewritten.peak] or timely
-        return min(lean, key=lambda point: math.log(point.peak + 1) + rate * math.log(point.seconds))
+        return min(
+            lean, key=lambda point: math.log(point.peak + 1) + rate * math.log(point.seconds) + _EFFORT * point.effort
+        )

@@ -25,7 +25,6 @@ from lowtide.report.record import Refusal, Rewrite
 MOST_OPS = 200_000
 # A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
 _FREE = 1.02
-_SAME = 1.005
 # By default, a graph that works in less is not worth the search.
 _TINY_BYTES = 256 << 10
 
@@ -105,20 +104,12 @@ class _Search:
         """Compiled code may need more than its estimate. Then a byte budget moves on to the next best candidate."""
         budget, checked = self.options.budget, []
         while True:
-            chosen = self._simplest(pool)
+            chosen = self.objective.best(pool)
             checked += self._finalists(chosen)
             pool = [setting for setting in pool if setting.candidate is not chosen.candidate]
             best = self.objective.best(checked)
             if not isinstance(budget, int) or best.peak <= budget or chosen.peak > budget or not pool:
                 return best
-
-    def _simplest(self, pool: list[Setting]) -> Setting:
-        """The best, unless one with fewer rewrites is as good as the models can tell."""
-        best = self.objective.best(pool)
-        if isinstance(self.options.budget, int):
-            return best
-        near = [x for x in pool if x.peak <= _SAME * best.peak and x.seconds <= _SAME * best.seconds]
-        return min([best, *near], key=lambda setting: len(self.drafts[setting.candidate].rewrites))
 
     def _finalists(self, setting: Setting) -> list[Setting]:
         """The settings of a candidate as it will run."""
@@ -202,10 +193,10 @@ class _Search:
         return self._credited(self._candidate(graph, candidate.rewrites), "shard")
 
     def _credited(self, candidate: Candidate, rule: str) -> Candidate:
-        """Give `rule`'s last rewrite whatever the list of savings lacks to add up to the whole."""
+        """Give `rule`'s main rewrite whatever the list of savings lacks to add up to the whole."""
         rewrites = list(candidate.rewrites)
         rest = self.unrewritten.estimate.peak - candidate.estimate.peak - sum(each.saved for each in rewrites)
         credited = [index for index, each in enumerate(rewrites) if each.rule == rule] or [*range(len(rewrites))][:1]
-        for index in credited[-1:]:
+        for index in sorted(credited, key=lambda index: rewrites[index].saved)[-1:]:
             rewrites[index] = replace(rewrites[index], saved=rewrites[index].saved + rest)
         return replace(candidate, rewrites=tuple(rewrites))

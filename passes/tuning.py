@@ -22,6 +22,10 @@ class Setting:
     peak: int
     seconds: float
 
+    @property
+    def effort(self) -> int:
+        return self.candidate.estimate.effort + any(each.rule == "recompute" for each in self.candidate.rewrites)
+
     def applied_to(self, graph: Graph) -> Graph:
         loops = [op for op in graph.ops if isinstance(op.target, Loop)]
         rows = {op: self.rows.get(op.target.body, op.target.rows) for op in loops}

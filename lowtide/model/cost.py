@@ -19,6 +19,7 @@ from lowtide.model.devices import is_cpu
 from lowtide.model.kernels import Kernel
 
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
+_CACHE_SPEEDUP = 2.5
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class Machine:
     entry: float  # seconds to enter generated code
     element: float  # seconds for one simple op on one element
     transcendental: float
+    cache: int  # a kernel that moves at most these bytes finds them in the last level of cache
     # glibc takes a block above this size from the kernel each time, and every page of it faults.
     mapped_above: float = math.inf
     mapping_bandwidth: float = math.inf
 
 
-CPU = Machine(130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, mapped_above=32 << 20, mapping_bandwidth=4e9)
-GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13)
+CPU = Machine(130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20, mapped_above=32 << 20, mapping_bandwidth=4e9)
+GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13, 24 << 20)
 
 
 def machine_for(device: torch.device) -> Machine:
@@ -52,7 +54,8 @@ def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:
     moved = sum(touched_bytes(value, sizes) for value in (*kernel.reads, *op.values))
     if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
         moved -= 2 * touched_bytes(op.result, sizes)
-    time = moved / machine.bandwidth + sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
+    bandwidth = machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1)
+    time = moved / bandwidth + sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
     if allocated > machine.mapped_above:
         time += allocated / machine.mapping_bandwidth
     launch = machine.launch / 4 if kernel.fused else machine.launch

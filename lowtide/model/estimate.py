@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from lowtide.compat.footprint import Event
-from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop
+from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop, is_fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.segments import Segment
 from lowtide.graph.simplify import escaping
@@ -60,6 +60,12 @@ class Estimate:
     @cached_property
     def seconds(self) -> float:
         return sum(self.times) + 1e-9
+
+    @cached_property
+    def effort(self) -> int:
+        """The distinct loops, each of which is code to compile, and one more if there are fences."""
+        bodies = {op.target.body.structure for op in self.ops if isinstance(op.target, Loop)}
+        return len(bodies) + any(map(is_fence, self.ops))
 
     @property
     def peak_index(self) -> int:

@@ -11,6 +11,7 @@ from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
 from lowtide.passes.context import Context
+from lowtide.passes.shard.online import with_online_sums
 from lowtide.passes.shard.opening import opened
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
@@ -72,6 +73,8 @@ def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
         seeds = [value for value in graph.producer if value.shape == split.shape and can_seed(graph, value)]
         region = Region(graph, seeds, split, narrow)
         graph, narrow = opened(graph, region.obstacles, context), _narrower(region)
+        if graph is region.graph:
+            graph = with_online_sums(region, context)
         if graph is region.graph and narrow == region.narrow:
             break
     return Attempt(region)

@@ -140,4 +140,4 @@ def neutral(combiner: Combiner, dtype: torch.dtype | None) -> float | bool:
     if combiner is Combiner.SUM:
         return 0
     low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return low if combiner is Combiner.MAX else high
+    return high if combiner is Combiner.MIN else low

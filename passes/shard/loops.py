@@ -24,7 +24,12 @@ from lowtide.passes.shard.stages import Stage
 
 aten = torch.ops.aten
 
-_COMBINE = {Combiner.SUM: aten.add.Tensor, Combiner.MAX: aten.maximum.default, Combiner.MIN: aten.minimum.default, Combiner.LOG_SUM: aten.logaddexp.default}
+_COMBINE = {
+    Combiner.SUM: aten.add.Tensor,
+    Combiner.MAX: aten.maximum.default,
+    Combiner.MIN: aten.minimum.default,
+    Combiner.LOG_SUM: aten.logaddexp.default,
+}
 # Loops start with many shards, so that whatever else holds the peak up shows. The search chooses the rows afterwards.
 _FIRST_SHARDS = 64
 # Large, so that nothing is traced for a small count alone.

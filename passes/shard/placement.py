@@ -10,6 +10,7 @@ from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Shape, product, same_size
 from lowtide.passes.shard.lookups import place_lookup
+from lowtide.passes.shard.online import place_log_sum_exp
 from lowtide.passes.shard.signatures import Labels, Signature, signature_of
 from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
 from lowtide.passes.shard.windows import place_slice
@@ -35,7 +36,12 @@ def _place(op: Op, index: int, split: Split) -> Placement | None:
         return _place_reshape(op, index, split)
     signature = signature_of(op)
     placement = signature and _place_by_signature(op, signature, index, split)
-    return placement or place_slice(op, index, split) or place_lookup(op, index, split)
+    return (
+        placement
+        or place_slice(op, index, split)
+        or place_lookup(op, index, split)
+        or place_log_sum_exp(op, index, split)
+    )
 
 
 def _place_by_signature(op: Op, signature: Signature, index: int, split: Split) -> Placement | None:

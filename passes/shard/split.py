@@ -65,6 +65,7 @@ class Combiner(enum.Enum):
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
+    LOG_SUM = enum.auto()
 
 
 @dataclass(frozen=True)

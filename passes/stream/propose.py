@@ -15,6 +15,8 @@ from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, 
 from lowtide.report.record import Rewrite
 
 _JOINS_TRIED = 4
+# The terms count as coupled if this share of what they hold must wait for the end of the forward.
+_STILL_WAITING = 0.4
 # Shares of the peak: what all terms but the largest must hold, and the gradients that are worth more segments.
 _WORTHWHILE, _LARGE_GRADIENTS = 0.05, 0.1
 
@@ -32,7 +34,8 @@ def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         if len(held) < 2 or sum(held.values()) - max(held.values()) < _WORTHWHILE * estimate.peak:
             continue
         freed, deferred = _without_waiting(terms, ends, context)
-        if _blocked(freed):
+        waiting = {freed.graph.root(x) for op in _blocked(freed) for x in op.operands if freed.of(x) in freed.members}
+        if sum(map(graph.nbytes, waiting)) > _STILL_WAITING * sum(held.values()):
             coupled = coupled or freed
             continue
         yield from _proposals(freed, ends, deferred, context)

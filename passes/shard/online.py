@@ -1,0 +1,77 @@
+"""A softmax across shards in one pass instead of two.
+
+    sum(exp(x - c))  =  exp(logsumexp(x) - c)        for any c that is constant along the sum
+
+On the left, c is a maximum that a whole loop must find first. On the right, shards combine as they come. The logarithm
+is kept in float64, since its rounding error is the relative error of the sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import reduced_dims
+from lowtide.graph.simplify import without_dead_code
+from lowtide.passes.context import Context
+from lowtide.passes.shard.split import Combiner, Placement, Split
+
+if TYPE_CHECKING:
+    from lowtide.passes.shard.body import Body
+    from lowtide.passes.shard.region import Region
+
+aten = torch.ops.aten
+
+
+def _log_sum_exp(x: Tensor, dims: Sequence[int]) -> Tensor:
+    largest = x.amax(list(dims), keepdim=True)
+    shift = torch.where(largest.isinf(), 0, largest)
+    return (x - shift).exp().sum(list(dims), keepdim=True).double().log() + shift.double()
+
+
+_library = torch.library.Library("lowtide", "FRAGMENT")
+_library.define("log_sum_exp(Tensor x, int[] dims) -> Tensor")
+_library.impl("log_sum_exp", _log_sum_exp, "CompositeExplicitAutograd")
+LOG_SUM_EXP = torch.ops.lowtide.log_sum_exp.default
+
+
+def with_online_sums(region: Region, context: Context) -> Graph:
+    """The same graph object if the region has no such sum."""
+    graph, replacements = region.graph, {}
+    for op, placement in region.placements.items():
+        if (
+            op.target is aten.sum.dim_IntList
+            and placement.results == (Combiner.SUM,)
+            and (found := _shifted(graph, op))
+        ):
+            (x, shift), dims = found, list(reduced_dims(op))
+            builder = context.builder(op.origin)
+            total = builder.trace(lambda x, c, dims: (LOG_SUM_EXP(x, dims) - c).exp().to(x.dtype), x, shift, dims)
+            builder.define(op.result, builder.trace(torch.reshape, total, op.result.shape))
+            replacements[op] = builder.ops
+    return without_dead_code(graph.replacing(replacements)) if replacements else graph
+
+
+def _shifted(graph: Graph, total: Op) -> tuple[Value, Value] | None:
+    power = graph.producer.get(total.args[0])
+    difference = graph.producer.get(power.args[0]) if power and power.target is aten.exp.default else None
+    if difference is None or difference.target is not aten.sub.Tensor or difference.named["alpha"] != 1:
+        return None
+    x, shift = difference.args
+    if not (isinstance(x, Value) and isinstance(shift, Value) and x.shape == difference.result.shape):
+        return None
+    is_exact = x.dtype == shift.dtype == total.result.dtype and x.dtype in (torch.float32, torch.float64)
+    is_constant = shift.rank == x.rank and all(shift.shape[dim] == 1 for dim in reduced_dims(total))
+    return (x, shift) if is_exact and is_constant and x.device.type in ("cpu", "cuda") else None
+
+
+def place_log_sum_exp(op: Op, index: int, split: Split) -> Placement | None:
+    def emit(body: Body, op: Op, shards: Sequence[Value]) -> Value:
+        return body.builder.trace(_log_sum_exp, shards[0], op.args[1])
+
+    is_across = op.target is LOG_SUM_EXP and index == 0 and set(split.dims) <= set(op.args[1])
+    return Placement((split,), (Combiner.LOG_SUM,), emit) if is_across else None
