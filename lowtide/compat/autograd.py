@@ -27,10 +27,24 @@ def existing_gradient(node: Any) -> Tensor | None:
     leaf = getattr(node, "variable", None)
     if leaf is None or leaf.grad is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return None
+    if has_python_hooks(node):
+        return None
     try:
         return leaf.grad if torch._C._will_engine_execute_node(node) else None
     except RuntimeError:  # the leaf is an input of `autograd.grad`
         return None
+
+
+def has_python_hooks(node: Any) -> bool:
+    """Horovod, DeepSpeed and Megatron reduce gradients from hooks on the nodes that add to `.grad`.
+
+    A node does not list its hooks, but the handle of a new one leads to the table that they all share.
+    """
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
 
 
 def without_autocast() -> Any:

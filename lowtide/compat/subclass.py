@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -24,10 +26,20 @@ def snapshot(tensor: Tensor) -> Tensor:
     is_private = storage.resizable() and not (tensor.is_cpu and storage.is_shared())
     if is_private and storage.nbytes() <= 2 * tensor.nbytes:
         try:
-            return torch._lazy_clone(tensor)
+            clone = torch._lazy_clone(tensor)
         except RuntimeError:  # the memory is not the allocator's own
-            pass
+            return tensor.clone()
+        vars(storage)["resize_"] = partial(_resize_unshared, weakref.ref(storage))
+        return clone
     return tensor.clone()
+
+
+def _resize_unshared(reference: weakref.ref[Any], nbytes: int) -> Any:
+    """FSDP frees a gathered weight by resizing it. torch would leave it marked as shared, and fail at the next write."""
+    storage: Any = reference()
+    vars(storage).pop("resize_", None)
+    storage.data_ptr()  # counts as a write
+    return storage.resize_(nbytes)
 
 
 def view_tracking_off() -> Any:

@@ -11,6 +11,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 
+from lowtide.compat.autograd import has_python_hooks
 from lowtide.compat.steps.intercept import Reach, end_graph, intercepts
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -39,6 +40,8 @@ def _require_plain_leaf(tensor: Any, source: Any) -> None:
         end_graph("backward() goes on into code before this graph", "Remove the graph break before it.")
     if not isinstance(tensor, nn.Parameter):
         install_guard(AttrSource(source, "grad_fn").make_guard(GuardBuilder.NONE_MATCH))
+    if has_python_hooks(torch.autograd.graph.get_gradient_edge(tensor).node):
+        end_graph("backward() would skip a gradient hook", "Do the hook's work on `.grad` after backward().")
     for name in _HOOKS:
         if hooks := getattr(tensor, name):
             end_graph("backward() would skip a gradient hook", "Do the hook's work on `.grad` after backward().")
