@@ -78,7 +78,7 @@ def _with_other_terms_last(graph: Graph, scale: Value) -> Graph:
             scaled.update(op.values)
     replacements = {}
     for op in (op for op in graph.ops if is_last_addition(graph, op) and op.result in scaled):
-        parts = sorted(addends(graph, op)[::-1], key=lambda value: value not in scaled)
+        parts = sorted(addends(graph, op), key=lambda value: value not in scaled)
         if len(parts) > 2 and parts[-1] not in scaled:
             sums = [parts[0], *(op.result.like() for _ in parts[2:]), op.result]
             steps = zip(sums, parts[1:], sums[1:], strict=False)
