@@ -55,10 +55,7 @@ class Runner:
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
-        if self._has_arena:
-            results = self._forward_in_arena(args, sizes)
-        else:
-            results = list(self._forward(args, sizes))
+        results = self._forward_in_arena(args, sizes) if self._has_arena else list(self._forward(args, sizes))
         if self.plan.rewrites:
             for index, value in enumerate(self._promised):
                 if isinstance(value, Value) and value.rank > 1:  # the code after this graph was traced for its strides

@@ -30,6 +30,13 @@ def inductor_settings(**more: Any) -> Iterator[None]:
         yield
 
 
+def stock_activation_budget(ratio: float) -> Any:
+    """A context in which `torch.compile` saves this share of the activations that it otherwise would."""
+    from torch._functorch import config
+
+    return config.patch(activation_memory_budget=ratio)
+
+
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
     from torch._inductor.decomposition import select_decomp_table
 

@@ -48,7 +48,8 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
         if isinstance(part, Segment):
             steps += views_for(graph, part.inputs, defined)
             run: Runnable = kernels_for(part, donated[part], options.strict)
-            steps.append(Step(segment_in_arena(site_of(part), run) if options.arena else run, part.inputs, part.outputs))
+            run = segment_in_arena(site_of(part), run) if options.arena else run
+            steps.append(Step(run, part.inputs, part.outputs))
         elif not is_fence(part):
             steps += [*views_for(graph, part.operands, defined), _step(part, options, graph.sizes)]
         ops = part.ops if isinstance(part, Segment) else (part,)

@@ -23,7 +23,10 @@ _READS_IF_SHARED, _READS = 4, 8
 _OPS_INLINED = 30
 
 # A generated copy of the first operand, then a write into that copy.
-_SCATTERS = {"scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put", "index_add"}
+_SCATTERS = {
+    "scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put", "index_add",
+    "_unsafe_masked_index_put_accumulate",
+}  # fmt: skip
 _BUFFERED = {"cat", "copy_", "cumsum", "avg_pool2d", "_low_memory_max_pool_with_offsets", "avg_pool2d_backward"}
 
 

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import torch
 
-from lowtide.graph.intrinsics import ADD_PRODUCT
+from lowtide.graph.intrinsics import ADD_PRODUCT, Replay
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import CASTS, factors, is_pointwise, is_product, is_reduction
-from lowtide.graph.sizes import Sizes, concrete, dense_strides, evaluate
+from lowtide.graph.kinds import CASTS, factors, is_low_precision, is_pointwise, is_product, is_reduction
+from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.model.devices import is_cpu
+from lowtide.model.workspaces import attention_bytes, convolution_bytes, is_channels_last, is_contiguous
 
 _NEED_CONTIGUOUS = ("softmax", "layer_norm", "embedding_dense_backward", "group_norm")
+# These go through a tensor of their first operand's size.
+_WITH_A_TEMPORARY = {"native_batch_norm_backward", "native_dropout", "logsumexp"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 def scratch_bytes(op: Op, sizes: Sizes) -> int:
+    if isinstance(op.target, Replay):  # the draw's own, and the generator's present state
+        state, *args = op.args
+        return state.nbytes(sizes) + scratch_bytes(op.but(target=op.target.draw, args=tuple(args)), sizes)
     tensors = [value for value in op.operands if value.dtype]
     if not tensors or not op.values or not op.result.dtype:
         return 0
@@ -23,15 +29,23 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return sum(_as(value, op.result.dtype, sizes) for value in factors(op))
     if is_product(op):
         return sum(_packed(value, sizes) for value in factors(op))
+    if op.name == "_safe_softmax":  # a mask of the infinite scores
+        return evaluate(op.result.numel, sizes) + (not is_contiguous(op.args[0])) * op.args[0].nbytes(sizes)
     if any(word in op.name for word in _NEED_CONTIGUOUS):
-        return sum(value.nbytes(sizes) for value in tensors if not value.has_strides(dense_strides(value.shape)))
+        return sum(value.nbytes(sizes) for value in tensors if not is_contiguous(value))
     if not on_cpu:
         return 0
-    if "convolution" in op.name:
-        return _reordered(op, sizes)
+    if op.name in ("convolution", "convolution_backward"):
+        return convolution_bytes(op, sizes)
+    if op.name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+        return attention_bytes(op, sizes)
+    if "pool" in op.name or "upsample" in op.name:
+        return sum(value.nbytes(sizes) for value in tensors if not (is_contiguous(value) or is_channels_last(value)))
+    if op.name in _WITH_A_TEMPORARY:
+        return op.args[0].nbytes(sizes) + _widened(op.args[0], sizes) * (not op.args[0].is_dense(sizes))
+    if op.name == "mean" and is_low_precision(op.result):
+        return _widened(op.args[0], sizes)
     # A CPU's kernels convert their operands first, where a GPU's convert as they read.
-    if op.name == "native_dropout":
-        return op.result.nbytes(sizes)
     if is_reduction(op) and op.name in ("sum", "mean", "prod"):
         return _as(op.args[0], op.result.dtype, sizes)
     if (op.traits.pointwise or is_pointwise(op)) and op.target not in CASTS and op.name not in ("copy", "copy_"):
@@ -56,7 +70,5 @@ def _packed(matrix: Value, sizes: Sizes) -> int:
     return rows * columns * matrix.dtype.itemsize if is_cpu(matrix.device) else matrix.nbytes(sizes)
 
 
-def _reordered(op: Op, sizes: Sizes) -> int:
-    """oneDNN works on copies in a blocked layout, of what it reads and of what it writes."""
-    read = sum(value.nbytes(sizes) for value in op.operands)
-    return read if "backward" in op.name else max(read, op.result.nbytes(sizes))
+def _widened(value: Value, sizes: Sizes) -> int:
+    return _as(value, torch.float32, sizes) if is_low_precision(value) else 0

@@ -30,12 +30,13 @@ _STYLE = """
 .lowtide .key i { display: inline-block; width: 11px; height: 11px; margin: 0 5px 0 14px }
 .lowtide .key { text-align: center }
 .lowtide .table { overflow-x: auto; margin: 16px 0 }
-.lowtide table { border-collapse: collapse; width: 100%; table-layout: auto }
+.lowtide table { border-collapse: collapse; width: 100% }
 .lowtide th, .lowtide td { text-align: left; vertical-align: top; padding: 3px 14px 3px 0 }
 .lowtide th, .lowtide td:first-child { white-space: nowrap }
 .lowtide th { border-bottom: 1px solid #888 }
 .lowtide td { border-bottom: 1px solid #8883 }
-.lowtide code { font: 12px ui-monospace, monospace; overflow-wrap: break-word }
+.lowtide code { font: 12px ui-monospace, monospace; overflow-wrap: anywhere }
+.lowtide td:nth-child(2) code { white-space: nowrap }
 """
 
 

@@ -1,0 +1,77 @@
+"""The memory model's scratch bytes, against what the allocator sees of single kernels."""
+
+import pytest
+import torch
+
+from lowtide.compat.dispatch import tree_leaves, tree_map
+from lowtide.graph.ir import Op, Value
+from lowtide.measure.meter import working_bytes
+from lowtide.model.scratch import scratch_bytes
+
+aten = torch.ops.aten
+
+# Statistics per row or channel, which the model leaves out.
+SLACK = 8 << 10
+
+
+def assert_bounded(target, *args, within):
+    """The prediction is at least the measured peak, and at most `within` times it."""
+
+    def as_value(leaf):
+        return Value("", tuple(leaf.shape), leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
+
+    results = tree_leaves(target(*args))
+    op = Op(target, tree_map(as_value, args), {}, tuple(map(as_value, results)))
+    predicted = scratch_bytes(op, {}) + sum(value.nbytes({}) for value in op.values)
+    measured = working_bytes(lambda: target(*args), settle=False)
+    assert measured - SLACK <= predicted <= within * measured
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs", "window", "stride", "groups", "dtype"),
+    [
+        (16, 32, 48, 3, 1, 1, torch.float32),
+        (16, 3, 32, 7, 2, 1, torch.float32),
+        (16, 32, 80, 1, 2, 1, torch.float32),
+        (16, 64, 64, 3, 2, 1, torch.float32),
+        (16, 20, 28, 3, 1, 1, torch.float32),
+        (16, 32, 32, 3, 2, 32, torch.float32),
+        (16, 32, 48, 3, 1, 4, torch.float32),
+        (1, 8, 12, 3, 1, 1, torch.float32),
+        (4, 16, 16, 3, 1, 1, torch.float64),
+    ],
+)
+def test_convolutions(batch, inputs, outputs, window, stride, groups, dtype, layout):
+    x = torch.randn(batch, inputs, 24, 24, dtype=dtype).to(memory_format=layout)
+    weight = torch.randn(outputs, inputs // groups, window, window, dtype=dtype).to(memory_format=layout)
+    geometry = [stride] * 2, [window // 2] * 2, [1, 1], False, [0, 0], groups
+    assert_bounded(aten.convolution.default, x, weight, None, *geometry, within=2)
+    gradient = aten.convolution(x, weight, None, *geometry)
+    assert_bounded(
+        aten.convolution_backward.default, gradient, x, weight, None, *geometry, [True, True, False], within=3
+    )
+
+
+@pytest.mark.parametrize("length", [100, 256, 1000])
+def test_attention(length):
+    q = torch.randn(3, length, 4, 24).transpose(1, 2)
+    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    assert_bounded(forward, q, q, q, 0.0, True, within=1.01)
+    output, logsumexp = forward(q, q, q, 0.0, True)
+    for gradient in (output, output.contiguous()):
+        assert_bounded(backward, gradient, q, q, q, output, logsumexp, 0.0, True, within=1.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_norms_pools_and_reductions(dtype):
+    x, ones = torch.randn(6, 32, 20, 20, dtype=dtype), torch.ones(32, dtype=dtype)
+    statistics = ones, ones, ones, ones, ones
+    assert_bounded(aten.native_batch_norm_backward.default, x, x, *statistics, True, 1e-5, [True] * 3, within=1.01)
+    assert_bounded(aten.avg_pool2d.default, x[..., :1].expand(x.shape), [2, 2], within=1.01)
+    assert_bounded(aten.max_pool2d_with_indices.default, x, [3, 3], [2, 2], within=1.01)
+    assert_bounded(aten.mean.dim, x, [2, 3], within=1.01)
+    assert_bounded(aten.logsumexp.default, x.flatten(2), [-1], within=1.01)
+    assert_bounded(aten._safe_softmax.default, x, -1, within=1.01)
+    assert_bounded(aten.native_dropout.default, x, 0.1, True, within=1.01)
