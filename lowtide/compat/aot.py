@@ -5,6 +5,7 @@ Its second half, which partitions the graph and builds the autograd function, is
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ from lowtide.compat.inductor import inductor_settings
 
 # Dynamo steers itself with these, so they must reach it.
 DYNAMO_SIGNALS = (RestartAnalysis,)
+
+_PREPARE: dict[str, Any] = {"ignore_shape_env": False, "flatten": False}
+if "boxed_forward_device_index" in inspect.signature(prepare_aot_module_simplified).parameters:  # torch 2.11
+    _PREPARE["boxed_forward_device_index"] = None
 
 _OWN_TENSOR = (OutputType.non_alias, OutputType.unsafe_view_alias, OutputType.custom_function_view)
 
@@ -76,7 +81,7 @@ def traced_jointly(
 ) -> Iterator[Traced]:
     with ExitStack() as stack:
         stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
-        prepared = prepare_aot_module_simplified(module, inputs, None, dict(decompositions), True, False, flatten=False)
+        prepared = prepare_aot_module_simplified(module, inputs, None, dict(decompositions), True, **_PREPARE)
         function, lifted, _, _, fakes, descriptions, config, fake_mode, shape_env = prepared[:9]
         stack.enter_context(compiled_autograd._disable())
         state = create_aot_state(stack, function, fakes, descriptions, config, fake_mode, shape_env)
