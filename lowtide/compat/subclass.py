@@ -35,7 +35,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def _resize_unshared(reference: weakref.ref[Any], nbytes: int) -> Any:
-    """FSDP frees a gathered weight by resizing it. torch would leave it marked as shared, and fail at the next write."""
+    """FSDP frees a gathered weight by resizing it. torch would leave it marked as shared, and fail on a write."""
     storage: Any = reference()
     vars(storage).pop("resize_", None)
     storage.data_ptr()  # counts as a write
