@@ -16,6 +16,7 @@ from lowtide.capture.overrides import in_effect
 from lowtide.capture.program import Program
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
+from lowtide.capture.statistics import with_wide_statistics
 from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
 from lowtide.compat.decompositions import reduced_losses
 from lowtide.compat.dynamo import graph_break_of
@@ -74,7 +75,8 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     generates = options.executor == "inductor"
-    with traced_jointly(module, inputs, (inductor_decompositions() if generates else reduced_losses()) | DECOMPOSITIONS) as traced:
+    decompositions = with_wide_statistics(inductor_decompositions()) if generates else reduced_losses()
+    with traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
         if traced.obstacle:
             raise UnsupportedGraphError(traced.obstacle)
         if generates:

@@ -1,0 +1,33 @@
+"""Batch normalisation's sums in float64, which is how ATen takes them on a CPU.
+
+Generated kernels would take them in float32, with several times eager's error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+
+def with_wide_statistics(table: Decompositions) -> dict[Any, Callable[..., Any]]:
+    return {op: partial(_widely, define) if "batch_norm" in str(op) else define for op, define in table.items()}
+
+
+def _widely(define: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _WideSums():
+        return define(*args, **kwargs)
+
+
+class _WideSums(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.sum, torch.var_mean) or not args[0].is_cpu or args[0].dtype != torch.float32:
+            return func(*args, **kwargs or {})
+        result = func(args[0].double(), *args[1:], **kwargs or {})
+        return result.float() if isinstance(result, Tensor) else tuple(each.float() for each in result)
