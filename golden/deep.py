@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from golden.case import Workload
 from lowtide.demo.gpt import Block
 
+DEPTH = 4
+
 
 class Classifier(nn.Module):
     """The first `checkpointed` layers run under `torch.utils.checkpoint`."""
@@ -42,14 +44,14 @@ def _normed(inputs: int, outputs: int, window: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, window, stride, window // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
-def transformer(scale: int = 1, depth: int = 6) -> Workload:
+def transformer(scale: int = 1, depth: int = DEPTH) -> Workload:
     width, vocabulary = 128, 2000
     head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
     model = Classifier(nn.Embedding(vocabulary, width), (Block(width, 4) for _ in range(depth)), head)
     return Workload(model, tuple(torch.randint(vocabulary, (8 * scale, 256)) for _ in range(2)))
 
 
-def resnet(scale: int = 1, depth: int = 6) -> Workload:
+def resnet(scale: int = 1, depth: int = DEPTH) -> Workload:
     """Basic blocks, in two stages."""
     widths = [16] * (1 + depth // 2) + [32] * (depth - depth // 2)
     stem = nn.Sequential(_normed(3, 16, 3, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1))

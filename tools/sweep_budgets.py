@@ -8,6 +8,7 @@ Inductor. On a CPU the step has one thread and its time is the process's, which 
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +21,7 @@ from tabulate import tabulate
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import lowtide
-from golden.deep import MODELS
+from golden.deep import DEPTH, MODELS
 from lowtide.compat.inductor import stock_activation_budget
 from lowtide.measure.meter import MIB, seconds, working_bytes
 
@@ -55,7 +56,8 @@ def measure(name: str, args: argparse.Namespace, prepare: Callable[[Any], Any], 
         return time.process_time() - start if args.device == "cpu" else wall
 
     step()
-    return held + working_bytes(step, args.device, settle=False), min(timed() for _ in range(args.runs))
+    peak = held + working_bytes(step, args.device, settle=False)
+    return peak, min((timed() for _ in range(args.runs)), default=math.nan)
 
 
 def sweep(name: str, args: argparse.Namespace) -> Iterator[Point]:
@@ -77,7 +79,7 @@ def sweep(name: str, args: argparse.Namespace) -> Iterator[Point]:
         with stock_activation_budget(ratio):
             result = measure(name, args, lambda x: torch.compile(x, backend="inductor" if generates else "aot_eager"))
         yield Point("activation_memory_budget", str(ratio), *result)
-    for layers in (0, 2, 4, 6) if args.peers else ():
+    for layers in range(DEPTH + 1) if args.peers else ():
         result = measure(name, args, torch.compile if generates else lambda eager: eager, layers)
         yield Point("checkpointed layers", str(layers), *result)
 
@@ -105,12 +107,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--budgets", type=int, default=10, help="how many")
     parser.add_argument("--scale", type=int, default=1, help="multiply each model's batch by this")
-    parser.add_argument("--runs", type=int, default=5, help="timed steps, of which the fastest is shown")
+    parser.add_argument("--runs", type=int, default=5, help="timed steps, of which the fastest is shown; 0 for none")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="only check lowtide's budgets")
     parser.add_argument("--plot", type=Path, metavar="PNG", help="needs matplotlib")
     args = parser.parse_args()
-    if min(args.budgets, args.scale, args.runs) < 1:
-        parser.error("--budgets, --scale and --runs must be at least 1")
+    if min(args.budgets, args.scale, args.runs if args.plot else 1) < 1:
+        parser.error("--budgets and --scale must be at least 1, and so must --runs for a plot")
     if args.plot:
         import matplotlib  # noqa: F401  (so that its absence shows before the sweep)
     torch.set_num_threads(1)
