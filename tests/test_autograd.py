@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide.measure.meter import working_bytes
@@ -192,3 +193,24 @@ def test_draws_are_eagers_even_when_one_is_unused(executor):
             return F.dropout(super().forward(x + torch.randn_like(x)), 0.3).sum() * torch.rand(())
 
     assert_same_as_eager(Noisy(6, 6), torch.randn(5, 6), executor=executor)
+
+
+def test_inside_the_users_checkpoint_with_an_output_unused():
+    def script(model):
+        for _ in range(2):
+            sum(checkpoint(model, torch.arange(5.0) + shift, use_reentrant=False)[0] for shift in (0, 1)).backward()
+
+    assert_script_agrees(script, TwoOutputs())
+
+
+def test_a_buffer_updated_by_a_scatter_is_not_overwritten_by_backward(executor):
+    class Queue(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 6)
+            self.register_buffer("recent", torch.ones(4, 6))
+
+        def forward(self, x, rows):
+            self.recent[rows] = x[:2]
+            return (super().forward(x).tanh() * self.recent).sum()
+
+    assert_same_as_eager(Queue(), torch.randn(4, 6), torch.tensor([0, 2]), executor=executor)

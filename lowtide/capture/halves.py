@@ -11,7 +11,7 @@ from lowtide.graph.intrinsics import Constant, RandomState, cut_of
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import allocates
 from lowtide.graph.order import ordered
-from lowtide.graph.segments import views_for
+from lowtide.graph.segments import views_for, written_through
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.passes.recompute.repeat import replayed, state_before
 
@@ -51,6 +51,7 @@ def halves_of(graph: Graph, original: Graph) -> Halves:
     handed_out = {
         graph.root(value) for value in escaping(graph.but(ops=graph.ops[: graph.position[cut] + 1], outputs=()))
     }
+    handed_out |= written_through(graph)
     roots = [graph.root(value) for value in saved]
     owned = frozenset(
         value

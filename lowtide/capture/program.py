@@ -13,6 +13,7 @@ from lowtide.capture.joint import Joint
 from lowtide.capture.runner import Runner
 from lowtide.capture.tangents import likely_tangents, specialised
 from lowtide.compat.aot import Returns
+from lowtide.compat.autograd import is_in_backward
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import BudgetError
@@ -42,6 +43,9 @@ class Program:
         self._chosen: dict[tuple[int, ...], Runner] = {}
 
     def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
+        # Not while a backward runs: a checkpoint that repeats this forward must get what the first one saved.
+        if self._seen and self._seen != self._expected and not is_in_backward():
+            self._expected, self._runners, self._chosen = self._seen, [], {}
         sizes = self.joint.sizes(args)
         runner = self._chosen.get(key := tuple(sizes.values()))
         if runner is None:
@@ -57,10 +61,7 @@ class Program:
 
     def saw_tangents(self, present: frozenset[int]) -> None:
         """Later forwards are planned for every tangent that any backward has had."""
-        if not present <= self._seen:
-            self._seen |= present
-            if self._seen != self._expected:
-                self._expected, self._runners, self._chosen = self._seen, [], {}
+        self._seen |= present
 
     def _choose(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
         for runner in reversed(self._runners):

@@ -13,6 +13,10 @@ def graph_is_kept() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def release_saved_tensors(ctx: Any) -> None:
     """Let go of them now, unless the graph is kept, so that each is freed at its last use."""
     ctx.maybe_clear_saved_tensors()

@@ -11,7 +11,7 @@ import torch
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import FACTORIES, allocates, is_inlinable, is_product
+from lowtide.graph.kinds import FACTORIES, allocates, is_inlinable, is_pointwise, is_product
 from lowtide.graph.simplify import escaping
 
 aten = torch.ops.aten
@@ -123,10 +123,16 @@ def _entry(graph: Graph, value: Value, inside: set[Value], written: set[Value]) 
     return next((view for name, view in chain if name in _SLICES), base)
 
 
+def written_through(graph: Graph) -> set[Value]:
+    """Results that Inductor may make in the very input that they are copied to, as it does for a scatter."""
+    sources = [graph.base(op.args[1]) for op in graph.ops if op.target is aten.copy_.default and len(op.operands) == 2]
+    return {value for value in sources if (maker := graph.producer.get(value)) and not is_pointwise(maker)}
+
+
 def donations(graph: Graph, parts: Sequence[Op | Segment], owned: Collection[Value]) -> dict[Segment, tuple[int, ...]]:
     """For each segment, the inputs whose memory it may overwrite: it is ours, and nothing reads it later."""
     ours = {*owned, *(value for op in graph.ops if allocates(op) and op.target is not CUT for value in op.values)}
-    read_later = set(map(graph.root, escaping(graph)))
+    read_later = set(map(graph.root, escaping(graph))) | written_through(graph)
     donated = {}
     for part in reversed(parts):
         roots = [graph.root(value) for value in (part.inputs if isinstance(part, Segment) else part.operands)]
