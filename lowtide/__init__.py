@@ -1,13 +1,7 @@
 """lowtide lowers the peak memory of PyTorch training by rewriting its graph."""
 
-from lowtide.api import apply_passes
+from lowtide import versions
 from lowtide.errors import BudgetError, LowtideError, LowtideWarning
-from lowtide.passes.place import plan_offsets
-from lowtide.report.explain import explain
-from lowtide.report.report import Report
-from lowtide.sweep.accumulate import Accumulated, accumulate
-from lowtide.sweep.truncate import Truncated, truncated_backward
-from lowtide.verify import MismatchError, Verification, verify
 
 __all__ = [
     "Accumulated",
@@ -25,3 +19,17 @@ __all__ = [
     "truncated_backward",
     "verify",
 ]
+
+versions.warn_if_untested()
+try:
+    from lowtide.api import apply_passes
+    from lowtide.passes.place import plan_offsets
+    from lowtide.report.explain import explain
+    from lowtide.report.report import Report
+    from lowtide.sweep.accumulate import Accumulated, accumulate
+    from lowtide.sweep.truncate import Truncated, truncated_backward
+    from lowtide.verify import MismatchError, Verification, verify
+except Exception as error:
+    if not versions.is_untested():
+        raise
+    globals().update(versions.stand_ins(set(__all__) - globals().keys(), error))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
 from lowtide.compat.dynamo import is_torch_compiled
 from lowtide.options import Options
+from lowtide.versions import failure_of_a_small_step, is_untested, unrewritten
 
 T = TypeVar("T")
 
@@ -38,6 +39,8 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
     parsed = Options.parse(options)
     if target is _NOTHING:
         return partial(apply_passes, **options)
+    if is_untested() and (error := _failure_with_this_torch()):
+        return unrewritten(error, target, **options)
     if isinstance(target, (ScriptModule, CompiledScriptModule)):
         return compile_script_module(target, parsed)
     if isinstance(target, nn.Module):
@@ -50,6 +53,11 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
         return compiled
     given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
     raise TypeError(f"apply_passes takes an nn.Module, a torch.optim.Optimizer or a function, not {given}")
+
+
+@cache
+def _failure_with_this_torch() -> Exception | None:
+    return failure_of_a_small_step(compile_function)
 
 
 @contextmanager

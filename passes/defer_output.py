@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import OnDemand, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
-from lowtide.graph.kinds import CASTS, allocates
+from lowtide.graph.kinds import CASTS, allocates, compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.segments import views_for
 from lowtide.graph.simplify import without_dead_code
@@ -40,8 +40,6 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
         return None
-    if base.origin.backward:  # a gradient is always read
-        return None
     recipe: set[Op] = set()
     kept: set[Value] = set()
     pending = [base]
@@ -54,6 +52,8 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
             recipe.add(op)
         elif op:
             kept.add(value)
+    if any(op.origin.backward for op in recipe):  # a gradient, clipped or not, is always read
+        return None
     losses = graph.ancestors(value for value in outputs if value.numel == 1 and value.is_floating)
     if not any(op in losses for op in recipe if not op.is_view):
         return None
@@ -67,7 +67,7 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
 
 def _is_repeatable(graph: Graph, op: Op) -> bool:
     is_pure = isinstance(op.target, OpOverload) and allocates(op) and not op.is_ordered and not op.writes
-    return is_pure and all(value.dtype for value in op.operands)
+    return is_pure and not compares_bits(op) and all(value.dtype for value in op.operands)
 
 
 def _casts_an_input(graph: Graph, op: Op) -> bool:

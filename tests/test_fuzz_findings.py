@@ -84,3 +84,13 @@ def test_a_sixteen_bit_row_sum_that_is_both_stored_and_read_in_its_loop():
     x, weight = torch.randn(23, 3).bfloat16(), (torch.randn(3, 200) / 10).bfloat16().requires_grad_()
     report = assert_same_as_eager(loss, x, weight, executor="aten", shard_size=4)
     assert "shard" in {rewrite.rule for rewrite in report.rewrites}
+
+
+def test_a_clipped_gradient_is_not_left_to_be_computed_on_demand():
+    @lowtide.apply_passes(executor="aten", shard_size=4, strict=True)
+    def clipped(x, weight):
+        (gradient,) = torch.autograd.grad((x @ weight).amax(-1).sum(), weight)
+        return gradient / gradient.norm(), gradient.norm()
+
+    gradient, _ = clipped(torch.randn(5, 30), torch.randn(30, 200, requires_grad=True))
+    assert type(gradient) is torch.Tensor

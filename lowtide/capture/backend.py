@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from lowtide.capture.autograd import Lowtide
+from lowtide.capture.convolutions import with_unpadded_images
 from lowtide.capture.joint import read_joint
 from lowtide.capture.labels import DECOMPOSITIONS
 from lowtide.capture.overrides import in_effect
@@ -75,7 +76,9 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     generates = options.executor == "inductor"
-    decompositions = with_wide_statistics(inductor_decompositions()) if generates else reduced_losses()
+    decompositions = (
+        with_unpadded_images(with_wide_statistics(inductor_decompositions())) if generates else reduced_losses()
+    )
     with traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
         if traced.obstacle:
             raise UnsupportedGraphError(traced.obstacle)

@@ -59,7 +59,12 @@ class CompiledForward:
         raise AttributeError(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "options": asdict(self.options), "replaced": self.replaced, "method": self.method}
+        return {
+            "module": self.module,
+            "options": asdict(self.options),
+            "replaced": self.replaced,
+            "method": self.method,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"], state["method"])

@@ -38,6 +38,7 @@ def stock_activation_budget(ratio: float) -> Any:
 
 
 def inductor_decompositions() -> dict[Any, Callable[..., Any]]:
+    from torch._inductor import lowering  # noqa: F401  (max pooling's decomposition uses it without importing it)
     from torch._inductor.decomposition import select_decomp_table
 
     with inductor_settings():
