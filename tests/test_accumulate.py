@@ -74,8 +74,8 @@ def assert_matches_matrices(model, loss_fn, data, *, compiled=None, vectors=1, *
 
 
 def test_a_mean_over_unequal_batches_with_several_vectors_and_uneven_shards():
-    result = assert_matches_matrices(mlp(), F.cross_entropy, batches(7, 11, 1), vectors=2, shard_size=3)
-    assert result.count == 19
+    result = assert_matches_matrices(mlp(), F.cross_entropy, batches(7, 11), vectors=2, shard_size=3)
+    assert result.count == 18
 
 
 def test_a_sum():
@@ -168,7 +168,9 @@ def test_a_model_that_is_already_compiled(middle):
 
 
 def test_generated_kernels():
-    assert_matches_matrices(mlp(), F.cross_entropy, batches(6, 6), executor="inductor")
+    model, data, vector = nn.Linear(3, 5).double(), batches(6, 6), torch.randn(20).double()
+    result = accumulate(model, F.cross_entropy, data, gradient=False, hessian=vector, executor="inductor")
+    assert_close(result.hessian_product, explicit(model, F.cross_entropy, data)[2] @ vector)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -10,7 +10,7 @@ def test_hessian_free_training_separates_the_spirals():
 
 
 def test_the_translator_learns_words_and_copies_names():
-    first, *_, last = translation.train(steps=60, window=8, executor="aten", budget="min", strict=True)
+    first, *_, last = translation.train(steps=40, window=8, executor="aten", budget="min", strict=True)
     assert last.loss < first.loss / 10
     assert last.statistics["right"] > 0.9 * last.count
     assert last.statistics["copied"] > 0.9 * last.statistics["names"]

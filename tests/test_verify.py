@@ -114,7 +114,7 @@ def test_a_fault_outside_the_passes_is_not_blamed_on_one():
 
 def test_a_step_that_does_not_repeat_is_refused_but_a_clock_is_ignored():
     numbers = iter(range(100))
-    with pytest.raises(lowtide.LowtideError, match="does not repeat.*output"):
+    with pytest.raises(lowtide.LowtideError, match=r"does not repeat.*output"):
         lowtide.verify(lambda x: x + next(numbers), torch.ones(3))
     timed = lowtide.apply_passes(lambda x: (x.sin(), time.perf_counter_ns()), **OPTIONS)
     assert lowtide.verify(timed, torch.randn(9)).report.plans
