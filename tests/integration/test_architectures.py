@@ -20,6 +20,8 @@ def test_exact_in_less_memory(name):
     assert peaks.share <= AT_MOST.get(name, AT_MOST_WITH_A_VOCABULARY)
 
 
-def test_generated_batch_normalisation_is_as_exact_as_eager():
+def test_generated_kernels_keep_batch_statistics_exact_and_images_unpadded():
     case = ARCHITECTURES["resnet"]
-    assert_same(Stepper(case.build(), with_inductor).results(), *eager_and_float64_results(case))
+    step = Stepper(case.build(), with_inductor)
+    assert_same(step.results(), *eager_and_float64_results(case))
+    assert Peaks(working_bytes(Stepper(case.build())), working_bytes(step)).share < 3 / 4
