@@ -56,3 +56,18 @@ def test_a_hook_on_the_accumulating_node_sees_every_gradient(register, whole):
     ours = gradients_seen(lambda target: lowtide.apply_passes(target, executor="aten", strict=True))
     assert len(ours) == 2
     torch.testing.assert_close(ours, gradients_seen(lambda target: target))
+
+
+def test_a_hook_that_breaks_the_graph_in_a_loop_is_reported():
+    layers, head = [nn.Linear(32, 32), nn.Linear(32, 32)], Head()
+    layers[1].register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
+
+    def forward(hidden, target):
+        for layer in layers:
+            hidden = layer(hidden)
+        return head(hidden, target)[0]
+
+    compiled, inputs = lowtide.apply_passes(forward, executor="aten", strict=True), batch()
+    torch.testing.assert_close(compiled(*inputs), forward(*inputs))
+    (refusal,) = (each for each in lowtide.explain(compiled, *inputs).refusals if "inside a loop" in each.reason)
+    assert refusal.source.endswith(f"test_wrappers.py:{forward.__code__.co_firstlineno + 2}")

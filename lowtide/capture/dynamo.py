@@ -15,6 +15,7 @@ from lowtide.capture.overrides import running_eagerly
 from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running, settings_patcher
 from lowtide.compat.steps import tracing_backward
+from lowtide.compat.steps.loops import noting_breaks_in_loops
 from lowtide.errors import survive
 from lowtide.options import Options
 from lowtide.report.record import Refusal, note_refusal
@@ -27,6 +28,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
     entry = _own_entry(function)
     compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
     apply_settings = settings_patcher()
+    given_up: dict[str, str] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
@@ -34,7 +36,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
             return function(*args, **kwargs)
         restore = apply_settings()
         try:
-            with tracing_backward():
+            with tracing_backward(), noting_breaks_in_loops(given_up):
                 return compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
@@ -47,6 +49,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
             failure = error
         finally:
             restore()
+            _note_loops(given_up)
         with running_eagerly():
             result = function(*args, **kwargs)  # if the fault is the user's, this raises it as eager does
         why = Refusal("capture", survive(failure, "tracing", "The code runs eagerly", strict=options.strict))
@@ -54,6 +57,12 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
         return result
 
     return run
+
+
+def _note_loops(given_up: dict[str, str]) -> None:
+    for source, name in given_up.items():
+        reason = f"graph break inside a loop: {name} runs eagerly, and what it calls is compiled piece by piece"
+        note_refusal(Refusal("capture", reason, source, "move the loop into a function of its own"))
 
 
 def _run_eagerly(function: Callable[..., Any], why: Refusal, /, *args: Any, **kwargs: Any) -> Any:
