@@ -83,7 +83,8 @@ def test_applied_to_an_inner_model_that_returns_its_loss():
         module.model = prepare(module.model)
         return results_of(module)
 
-    assert assert_trains_like_eager(LossInModel, train).share < 1 / 3
+    # The peak is validation's, which holds the returned logits.
+    assert assert_trains_like_eager(LossInModel, train).share < 1 / 2
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
