@@ -160,7 +160,7 @@ class Branching(Optimizer):
         for group in self.param_groups:
             for p in group["params"]:
                 if p.grad is not None and p.grad.norm() > 0.05:
-                    p -= group["lr"] * p.grad
+                    p.sub_(p.grad, alpha=group["lr"])
 
 
 class Remembering(Momentum):

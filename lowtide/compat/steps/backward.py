@@ -7,18 +7,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
 
 from lowtide.compat.autograd import has_python_hooks
-from lowtide.compat.steps.intercept import Reach, end_graph, intercepts
+from lowtide.compat.steps.intercept import Arguments, Keywords, Reach, end_graph, intercepts
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-@intercepts(TensorVariable, "method_backward", Reach.BACKWARD)
-def _backward(trace: Any, loss: Any, tx: Any, *args: Any, **kwargs: Any) -> VariableTracker:
+@intercepts(TensorVariable, "call_method", Reach.BACKWARD)
+def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker:
+    if name != "backward" or not config.trace_autograd_ops:
+        return call(tensor, tx, name, args, kwargs)
     for argument in tx.output.graphargs:
         if argument.is_tensor and getattr(argument.example, "requires_grad", False):
             _require_plain_leaf(argument.example, argument.source)
@@ -28,7 +31,7 @@ def _backward(trace: Any, loss: Any, tx: Any, *args: Any, **kwargs: Any) -> Vari
         if isinstance(variable, TensorVariable) and "grad" in changes:
             pending = changes["grad"].realize()
             changes["grad"] = ConstantVariable(None) if isinstance(pending, ConstantVariable) else copy.copy(pending)
-    result = trace(loss, tx, *args, **kwargs)
+    result = call(tensor, tx, name, args, kwargs)
     for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
         if any(gradient is not None and gradient.is_sparse for gradient in node.meta["example_value"]):
             end_graph("backward() makes a sparse gradient", "Use dense gradients to get one graph.")
