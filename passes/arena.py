@@ -92,7 +92,7 @@ def _place(graph: Graph, executor: str, sizes: Sizes, footprint: Footprint | Non
     kernels, estimate = kernels_of(graph, executor), Model(executor, sizes).estimate(graph)
     blocks, scratch = blocks_of(graph, kernels, estimate, sizes, footprint), list(estimate.scratch)
     device = _device(estimate)
-    inner = {}
+    inner: dict[Any, Layout] = {}
     for index, kernel in enumerate(kernels):
         if isinstance(loop := kernel.op.target, Loop):
             rows = max(1, min(loop.rows, evaluate(loop.extent, sizes)))

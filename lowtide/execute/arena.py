@@ -128,7 +128,7 @@ def _now(arena: Arena | None, requests: Iterator[Hashable] | None) -> Iterator[N
 
 def slot_for(value: Value, shape: Sequence[int], stride: Sequence[int]) -> Tensor | None:
     assert value.dtype
-    return _thread.arena and _thread.arena.tensor(value, shape, stride, value.dtype, value.device)
+    return _thread.arena.tensor(value, shape, stride, value.dtype, value.device) if _thread.arena else None
 
 
 def next_slot(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:

@@ -71,8 +71,8 @@ def _traced(
     roots = [graph.root(value) for value in segment.inputs]
     known = {buffer: held[root] for buffer, root in enumerate(roots) if root in held}
     dying = {block for buffer, block in known.items() if block.last[0] < span.stop and roots[buffer] not in escapes}
-    for block in dying:
-        block.last = span.start, -1
+    for each in dying:
+        each.last = span.start, -1
     requests = 0
     for tick, event in enumerate(events):
         now, block = (span.start, tick), known.get(event.buffer)

@@ -18,7 +18,7 @@ _CODE = ("tensor", "made by", "module", "where")
 # Every rule is under one class, since a notebook's page is not ours.
 _STYLE = """
 .lowtide { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: 0 auto }
-.lowtide h2 { font-size: 19px; margin: 16px 0 10px }
+.lowtide h2 { font-size: 17px; margin: 16px 0 10px }
 .lowtide p { margin: 8px 0 }
 .lowtide .charts { display: flex; flex-wrap: wrap; gap: 8px 24px }
 .lowtide figure { flex: 1 1 380px; margin: 0 }

@@ -17,14 +17,18 @@ def roles_in(graph: Graph, weights: Collection[Value]) -> dict[Value, str]:
         for value in () if op.is_view else op.operands:
             readers[graph.root(value)].append(op)
     returned = set(map(graph.root, graph.returned))
+    # Ops that run again in backward keep their origin, so they are told by where they stand.
+    turn = min(map(graph.position.__getitem__, backward), default=len(graph.ops))
+    repeated = {op for op in graph.ops[turn:] if op not in updates}
     weight_sizes = {weight.numel for weight in weights}
     roles = {}
     for root, maker in graph.producer.items():
         leaves_backward = root in returned or any(op in updates for op in readers[root])
+        feeds_backward = repeated if graph.position[maker] < turn else backward
         is_loop = isinstance(maker.target, Loop)
         if (maker in backward or is_loop) and root.numel in weight_sizes and (leaves_backward or is_loop):
             roles[root] = "gradients"
-        elif maker not in backward and maker not in updates and any(op in backward for op in readers[root]):
+        elif maker not in backward and maker not in updates and not feeds_backward.isdisjoint(readers[root]):
             roles[root] = "activations"
         else:
             roles[root] = "temporaries"
