@@ -53,7 +53,7 @@ class Translator(nn.Module):
         # A word is generated from the vocabulary, or copied from wherever the source has it.
         copying = self.gate(hidden).sigmoid().squeeze(-1)
         generated = self.head(hidden).softmax(-1).gather(-1, known(target)[..., None]).squeeze(-1)
-        copied = (attention * (source.T == target[..., None])).sum(-1)
+        copied = (attention * (target[..., None] == source.T)).sum(-1)
         probability = (1 - copying) * generated * (target < VOCABULARY) + copying * copied
 
         counted, is_name = target != PAD, target >= VOCABULARY

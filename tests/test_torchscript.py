@@ -200,6 +200,17 @@ def test_what_a_trace_would_lose_runs_unrewritten_with_the_reason(middle, reason
     assert ("test_torchscript.py" in str(refusal.source)) == ("values" in reason)
 
 
+def test_a_traced_constant_that_is_written_to_changes_on_every_call():
+    class Drifts(nn.Module):
+        def forward(self, x):
+            return x + offset.add_(1)
+
+    offset, x = torch.zeros(3), torch.zeros(3)
+    compiled = lowtide.apply_passes(torch.jit.trace(Drifts(), x, check_trace=False), **OPTIONS)
+    assert torch.equal(compiled(x) + 1, compiled(x))
+    assert "writes to a constant" in script_refusals(compiled, x)[0].reason
+
+
 def test_the_number_of_traces_is_bounded(monkeypatch):
     monkeypatch.setattr(torchscript, "MOST_TRACES", 1)
     eager, compiled = twins(Net())

@@ -69,7 +69,7 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "prim" or self._is_constant(op, tensors):
             return op(*args, **kwargs)
         if traits_of(op).aliases_first and not self._is_traced(args[0]):
-            raise self._stopped_by(f"{op} writes to a tensor made from Python numbers or by torch.empty")
+            raise self._stopped_by(f"{op} writes to a constant, or to a tensor from torch.empty or torch.tensor")
         try:
             with self._fake_mode:
                 result = op(*args, **kwargs)
@@ -86,6 +86,8 @@ class _Recorder(TorchDispatchMode):
     def _is_constant(self, op: OpOverload, tensors: list[Tensor]) -> bool:
         if not tensors:
             return op in (aten.empty.memory_format, aten.scalar_tensor.default)
+        if traits_of(op).written and tensors[0].dim():  # it may be one that a traced module keeps between calls
+            return False
         return not traits_of(op).random and not any(map(self._is_traced, tensors))
 
     def _is_traced(self, value: Any) -> bool:
