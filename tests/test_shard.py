@@ -231,8 +231,9 @@ class Pairs(nn.Module):
         lambda z: -F.logsigmoid(z * (2 * torch.eye(len(z)) - 1)).sum(),
         lambda z: (z.softmax(0) * z.softmax(1)).sum() + (z.argmax(0) == 1).sum(),
         lambda z: z.masked_fill(torch.ones_like(z, dtype=torch.bool).triu(1), -torch.inf).log_softmax(0).diag().sum(),
+        lambda z: (z.masked_fill(torch.arange(len(z)) % 3 == 0, -1e30).softmax(0) * z.softmax(1)).sum(),
     ],
-    ids=["both_directions", "diagonal", "sigmoid", "dual_softmax", "masked_columns"],
+    ids=["both_directions", "diagonal", "sigmoid", "dual_softmax", "masked_columns", "wholly_masked_columns"],
 )
 def test_losses_over_rows_and_columns(loss):
     assert_sharded(Pairs(loss).double(), *(batch(dtype=torch.float64)[0] for _ in range(2)))

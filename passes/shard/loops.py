@@ -17,6 +17,7 @@ from lowtide.graph.simplify import simplified, without_dead_code
 from lowtide.graph.sizes import dense_strides, evaluate
 from lowtide.passes.context import Context
 from lowtide.passes.shard.body import Body, neutral, shard_of
+from lowtide.passes.shard.online import LOG_ADD_EXP
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
@@ -28,7 +29,7 @@ _COMBINE = {
     Combiner.SUM: aten.add.Tensor,
     Combiner.MAX: aten.maximum.default,
     Combiner.MIN: aten.minimum.default,
-    Combiner.LOG_SUM: aten.logaddexp.default,
+    Combiner.LOG_SUM: LOG_ADD_EXP,
 }
 # Loops start with many shards, so that whatever else holds the peak up shows. The search chooses the rows afterwards.
 _FIRST_SHARDS = 64

@@ -3,7 +3,8 @@
     sum(exp(x - c))  =  exp(logsumexp(x) - c)        for any c that is constant along the sum
 
 On the left, c is a maximum that a whole loop must find first. On the right, shards combine as they come. The logarithm
-is kept in float64, since its rounding error is the relative error of the sum.
+is kept in float64, since its rounding error is the relative error of the sum. It is kept as two terms, the largest x
+and the rest, since in a row that is all a mask's `finfo.min` the first would swallow the second.
 """
 
 from __future__ import annotations
@@ -28,15 +29,32 @@ aten = torch.ops.aten
 
 
 def _log_sum_exp(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The two terms, along a new last dimension."""
     largest = x.amax(list(dims), keepdim=True)
-    shift = torch.where(largest.isinf(), 0, largest)
-    return (x - shift).exp().sum(list(dims), keepdim=True).double().log() + shift.double()
+    rest = (x - _finite(largest)).exp().sum(list(dims), keepdim=True).double().log()
+    return torch.stack([largest.double(), rest], -1)
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    largest = torch.maximum(a[..., 0], b[..., 0])
+    shift = _finite(largest)
+    return torch.stack([largest, torch.logaddexp(_minus(a, shift), _minus(b, shift))], -1)
+
+
+def _minus(terms: Tensor, shift: Tensor) -> Tensor:
+    return terms.select(-1, 0) - shift + terms.select(-1, 1)
+
+
+def _finite(x: Tensor) -> Tensor:
+    return torch.where(x.isinf(), 0, x)
 
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
 _library.define("log_sum_exp(Tensor x, int[] dims) -> Tensor")
 _library.impl("log_sum_exp", _log_sum_exp, "CompositeExplicitAutograd")
-LOG_SUM_EXP = torch.ops.lowtide.log_sum_exp.default
+_library.define("log_add_exp(Tensor a, Tensor b) -> Tensor")
+_library.impl("log_add_exp", _log_add_exp, "CompositeExplicitAutograd")
+LOG_SUM_EXP, LOG_ADD_EXP = torch.ops.lowtide.log_sum_exp.default, torch.ops.lowtide.log_add_exp.default
 
 
 def with_online_sums(region: Region, context: Context) -> Graph:
@@ -50,7 +68,7 @@ def with_online_sums(region: Region, context: Context) -> Graph:
         ):
             (x, shift), dims = found, list(reduced_dims(op))
             builder = context.builder(op.origin)
-            total = builder.trace(lambda x, c, dims: (LOG_SUM_EXP(x, dims) - c).exp().to(x.dtype), x, shift, dims)
+            total = builder.trace(lambda x, c, dims: _minus(LOG_SUM_EXP(x, dims), c).exp().to(x.dtype), x, shift, dims)
             builder.define(op.result, builder.trace(torch.reshape, total, op.result.shape))
             replacements[op] = builder.ops
     return without_dead_code(graph.replacing(replacements)) if replacements else graph
