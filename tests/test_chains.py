@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,9 +14,9 @@ from lowtide.measure.results import snapshot
 from tests.training import compiled, fired
 
 
-def operands(dtype=torch.float32):
+def operands(dtype=torch.float32, size=64):
     generator = torch.Generator().manual_seed(0)
-    tensors = [torch.rand(256, 256, generator=generator) + 0.5 for _ in range(3)]
+    tensors = [torch.rand(size, size, generator=generator) + 0.5 for _ in range(3)]
     return [*(tensor.to(dtype) for tensor in tensors), torch.tensor(0.3).to(dtype)]
 
 
@@ -50,7 +51,8 @@ CHAINS = [
 
 @pytest.mark.parametrize(("formula", "expected"), CHAINS)
 def test_a_chain_into_its_own_operand(formula, expected):
-    assert calls(lambda a, *rest: a.copy_(formula(a, *rest)).sum())[: len(expected) + 1] == expected
+    large = partial(operands, size=1024)  # or the calls on scalars would cost more than fusing saves
+    assert calls(lambda a, *rest: a.copy_(formula(a, *rest)), large) == expected
 
 
 def test_a_product_that_is_read_twice_is_kept():

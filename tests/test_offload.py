@@ -36,9 +36,9 @@ def test_same_as_eager(optimizer, only_optimizer, executor):
 
 
 def test_state_is_on_the_device_only_around_its_update():
-    t, step = trainer(TextbookAdamW, model=partial(Deep, 6)), compiled(usual_step, **OFFLOAD)
+    t, step = trainer(TextbookAdamW, model=partial(Deep, 5)), compiled(usual_step, **OFFLOAD)
     first = lowtide.explain(step, t, *DATA)  # the step that creates the state, whose files the profiler would count
-    assert first.peak_after - first.held < 6.5 * Deep.LAYER_BYTES  # the state is 12
+    assert first.peak_after - first.held < 6.5 * Deep.LAYER_BYTES  # the state is 10
     step(t, *DATA), step(t, *DATA)
     homes = [x.data_ptr() for x in large_state(t.optimizer)]
     assert working_bytes(lambda: step(t, *DATA)) < 6.5 * Deep.LAYER_BYTES

@@ -20,7 +20,7 @@ from lowtide.compat.steps.inputs import load_through, refuse_reuse, requires_gra
 
 def assign_data_in_place(tx: Any, results: list[Any]) -> None:
     graph = tx.output.graph
-    assignments = list(graph.find_nodes(op="call_function", target=Tensor.set_))
+    assignments = list(filter(_assigns_data, graph.nodes))
     if not assignments:
         return
     order = {node: index for index, node in enumerate(graph.nodes)}
@@ -32,8 +32,8 @@ def assign_data_in_place(tx: Any, results: list[Any]) -> None:
 
     for assignment in assignments:
         target, new = assignment.args[:2]
-        if target.op != "placeholder" or not any("version" in user.name for user in assignment.users):
-            continue  # an explicit set_()
+        if target.op != "placeholder":
+            continue
         if not same_layout(target.meta["grapharg"].example, new.meta["example_value"]):
             continue
         old_views = {view for view in _views(target) if view.meta["example_value"] is not target.meta["example_value"]}
@@ -73,6 +73,12 @@ def _without_grad(function: Any) -> Any:
 def _writes_to(user: Node, target: Node) -> bool:
     same = user.meta.get("example_value") is target.meta["example_value"]
     return bool(user.args) and user.args[0] is target and (same or user.target is operator.setitem)
+
+
+def _assigns_data(node: Node) -> bool:
+    if node.target is Tensor.set_:  # before torch 2.14; unlike the user's own set_(), it takes back the version
+        return any("version" in user.name for user in node.users)
+    return getattr(node.target, "__name__", None) == "shallow_copy_data_"
 
 
 def _erase(assignment: Node) -> None:
