@@ -16,8 +16,10 @@ from lowtide.graph.order import dependences, ordered
 from lowtide.graph.updates import Update, is_elementwise, is_scalar, updates_of
 from lowtide.passes.context import Candidate, Context, Proposal, summary
 
-# The smallest updates wait for the end, where they share one generated segment: up to this share of the largest in all.
+# The smallest updates wait for the end, where they share generated segments: up to this share of the largest in all.
 _BATCHED = 1 / 16
+# Inductor's time to compile a batch grows with its size. So a common kind goes in small batches, which share code.
+_COMMON, _BATCH = 12, 4
 
 
 def schedule(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -78,8 +80,21 @@ def _updates_early(graph: Graph, large: list[Update], small: list[Update]) -> Gr
         begins = next(op for op in update.own if not (op.is_view or is_scalar(op)))
         due[update.ready_after or begins].append(update)
     wish = [each for op in graph.ops for each in (op, *(x for u in due.get(op, ()) for x in (*u.writes, *u.followers)))]
-    batch = {op for update in small for op in update.own}
-    return _fenced(ordered(graph, wish), [*({*update.own, *update.followers} for update in large), batch])
+    alone = [[{*update.own, *update.followers}] for update in large]
+    return _fenced(ordered(graph, wish), [*alone, _batches(graph, small)])
+
+
+def _batches(graph: Graph, updates: list[Update]) -> list[set[Op]]:
+    """Batches of like updates, and a last one for what is left over."""
+    alike: dict[object, list[Update]] = defaultdict(list)
+    for update in updates:
+        alike[update.target(graph).shape, tuple(op.target for op in update.own if not is_scalar(op))].append(update)
+    common = [each for each in alike.values() if len(each) >= _COMMON]
+    batches = [each[start : start + _BATCH] for each in common for start in range(0, len(each), _BATCH)]
+    full = [batch for batch in batches if len(batch) == _BATCH]
+    batched = {update for batch in full for update in batch}
+    rest = [update for update in updates if update not in batched]
+    return [{op for update in batch for op in (*update.own, *update.followers)} for batch in (*full, rest) if batch]
 
 
 def shrinking_ops_early(graph: Graph) -> tuple[Graph, list[Op]]:
@@ -123,16 +138,21 @@ def shrinking_ops_early(graph: Graph) -> tuple[Graph, list[Op]]:
     return graph.but(ops=order), moved
 
 
-def _fenced(graph: Graph, updates: list[set[Op]]) -> Graph:
-    """Each update's last run of ops as a segment, which Inductor cannot reorder and updates of one shape share."""
+def _fenced(graph: Graph, updates: list[list[set[Op]]]) -> Graph:
+    """Each update's last run of ops as a segment, which Inductor cannot reorder and updates of one shape share.
+
+    Batches share one run, which is divided among them.
+    """
     runs: dict[Op, list[Op]] = {}
-    for own in filter(None, updates):
+    for parts in filter(None, updates):
+        own = set().union(*parts)
         start = end = max(map(graph.position.__getitem__, own))
         while start and _is_link(graph.ops[start - 1], own):
             start -= 1
         run = graph.ops[start : end + 1]
         scalars = _independent_scalars(run)
-        runs[run[0]] = [fence(), *scalars, fence(), *(op for op in run if op not in scalars), fence()]
+        segments = [[op for op in run if op not in scalars and (op in part or part is parts[-1])] for part in parts]
+        runs[run[0]] = [fence(), *(op for ops in (scalars, *segments) for op in (*ops, fence()))]
     wish = list(dict.fromkeys(each for op in graph.ops for each in runs.get(op, (op,))))
     return ordered(graph.but(ops=[*graph.ops, *(op for op in wish if op not in graph.position)]), wish)
 

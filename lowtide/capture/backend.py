@@ -13,6 +13,7 @@ from lowtide.capture.autograd import Lowtide
 from lowtide.capture.convolutions import with_unpadded_images
 from lowtide.capture.joint import read_joint
 from lowtide.capture.labels import DECOMPOSITIONS
+from lowtide.capture.norms import with_whole_norms
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.program import Program
 from lowtide.capture.scalars import compile_around_scalars
@@ -76,9 +77,7 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     generates = options.executor == "inductor"
-    decompositions = (
-        with_unpadded_images(with_wide_statistics(inductor_decompositions())) if generates else reduced_losses()
-    )
+    decompositions = _for_generated_code() if generates else reduced_losses()
     with traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
         if traced.obstacle:
             raise UnsupportedGraphError(traced.obstacle)
@@ -88,6 +87,10 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         refusals = [*_graph_breaks(module), *attached_refusals(module.graph)]
         program = Program(read_joint(traced.module, returns), returns, options, refusals)
         return _callable(program, traced)
+
+
+def _for_generated_code() -> dict[Any, Callable[..., Any]]:
+    return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions())))
 
 
 def _callable(program: Program, traced: Traced) -> Callable[..., Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lowtide.compat.inductor import names_of
 
 Allocate = Callable[[Sequence[int], Sequence[int], torch.dtype, torch.device], "Tensor | None"]
 
@@ -18,10 +19,7 @@ ALLOCATORS = {f"empty_strided_{kind}": torch.device(kind) for kind in ("cpu", "c
 
 def ask_first(generated: Any, allocate: Allocate) -> None:
     """From now on `generated` calls its own allocator only when `allocate` gives None."""
-    call = generated.current_callable
-    while call and not ALLOCATORS.keys() & call.__globals__.keys():  # on a GPU, a check of alignment wraps it
-        call = inspect.getclosurevars(call).nonlocals.get("model")
-    names = call.__globals__ if call else {}
+    names = names_of(generated)
     for name in ALLOCATORS.keys() & names.keys():
         if not isinstance(names[name], partial):  # equal code shares one module
             names[name] = partial(_either, allocate, names[name], ALLOCATORS[name])

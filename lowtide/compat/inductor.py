@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -70,7 +73,10 @@ def has_cpp_compiler() -> bool:
 def compile_kernels(
     module: fx.GraphModule, inputs: Sequence[Any], scope: Scope, donated: Sequence[int]
 ) -> Callable[[list[Any]], Sequence[Any]]:
-    """The result empties the list that it is given, and may overwrite the `donated` inputs."""
+    """The result empties the list that it is given, and may overwrite the `donated` inputs.
+
+    Its C++ may still be compiling, beside that of other segments: call `finish_compiling` before it first runs.
+    """
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V
 
@@ -88,6 +94,36 @@ def compile_kernels(
         get_metrics_context(),
         V.set_fake_mode(scope.mode),
         enable_python_dispatcher(),
+        _without_waiting(),
     ):
         context.fw_metadata = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
         return compile_fx_inner(module, inputs, is_backward=bool(donated))
+
+
+def finish_compiling(generated: Any) -> None:
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile().wait(names_of(generated))
+
+
+def names_of(generated: Any) -> dict[str, Any]:
+    """The globals of the wrapper that calls the kernels."""
+    call = generated.current_callable
+    while call and "empty_strided_cpu" not in call.__globals__:  # on a GPU, a check of alignment wraps it
+        call = inspect.getclosurevars(call).nonlocals.get("model")
+    return call.__globals__ if call else {}
+
+
+@contextmanager
+def _without_waiting() -> Iterator[None]:
+    """For C++ alone: Inductor's cache stores a GPU's kernels with the graph, so it needs them finished."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    usual, ours = AsyncCompile.wait, threading.get_ident()
+
+    def wait(self: AsyncCompile, scope: dict[str, Any]) -> None:
+        if threading.get_ident() != ours or any(name.startswith(("triton", "mps")) for name in scope):
+            usual(self, scope)
+
+    with mock.patch.object(AsyncCompile, "wait", wait):
+        yield

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lowtide.compat.allocator import ask_first
 from lowtide.compat.footprint import Event, allocation_tracer
-from lowtide.compat.inductor import compile_kernels, inductor_decompositions
+from lowtide.compat.inductor import compile_kernels, finish_compiling, inductor_decompositions
 from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
 from lowtide.errors import survive
 from lowtide.execute.arena import next_slot
@@ -138,7 +138,12 @@ class Kernels:
         generated = compile_kernels(module, examples, scope, [len(symbols) + index for index in self._donated])
         ask_first(generated, next_slot)
 
+        is_built = cache(lambda: self._wait_for(generated))
+        in_aten = cache(self._code.compile)
+
         def run(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
+            if not is_built():
+                return in_aten()(inputs, sizes)
             inputs[:0] = [sizes[symbol] for symbol in symbols]
             return generated(inputs)
 
@@ -149,6 +154,15 @@ class Kernels:
             return [x if x.input is None else x._replace(input=x.input - len(symbols)) for x in tracer()(inputs)]
 
         return scope.conditions(), run, trace
+
+    def _wait_for(self, generated: Any) -> bool:
+        try:
+            with progress("lowtide: compiling kernels"):
+                finish_compiling(generated)
+        except Exception as error:
+            survive(error, "Inductor", "That part runs as ATen calls", strict=self._strict)
+            return False
+        return True
 
 
 def _general_strides(value: Value, actual: Shape, sizes: Sizes) -> Shape:

@@ -37,6 +37,8 @@ def is_generated(op: Op) -> bool:
         return False
     if op.writes and op.target is not aten.copy_.default:
         return False
+    if op.target is aten.linalg_vector_norm.default and op.named["dim"] is None:  # see capture/norms.py
+        return False
     has_tensors = bool(op.values) and all(value.dtype for value in (*op.operands, *op.values))
     return has_tensors and not any(value.dtype and value.dtype.is_complex for value in (*op.operands, *op.values))
 

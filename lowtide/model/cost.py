@@ -35,9 +35,12 @@ class Machine:
     # glibc takes a block above this size from the kernel each time, and every page of it faults.
     mapped_above: float = math.inf
     mapping_bandwidth: float = math.inf
+    # A CPU's matmul wakes its threads, and copies its operands into tiles.
+    heavy_launch: float = 0.0
+    heavy_traffic: float = 1.0
 
 
-CPU = Machine(130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20, mapped_above=32 << 20, mapping_bandwidth=4e9)
+CPU = Machine(130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20, 32 << 20, 4e9, 20e-6, 1.5)
 GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13, 24 << 20)
 
 
@@ -55,7 +58,8 @@ def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:
     if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
         moved -= 2 * touched_bytes(op.result, sizes)
     bandwidth = machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1)
-    time = moved / bandwidth + sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
+    time = machine.heavy_launch + machine.heavy_traffic * moved / bandwidth if is_heavy(op) else moved / bandwidth
+    time += sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
     if allocated > machine.mapped_above:
         time += allocated / machine.mapping_bandwidth
     launch = machine.launch / 4 if kernel.fused else machine.launch

@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import Any, NoReturn, TypeVar
 
@@ -32,6 +32,7 @@ class Reach(IntEnum):
 class _Thread(threading.local):
     reach = Reach.NONE
     offload = False
+    cleanups = ExitStack()
 
 
 _thread = _Thread()
@@ -47,12 +48,18 @@ class UntraceableError(Exception):
 
 @contextmanager
 def tracing_steps(*, offload: bool = False) -> Iterator[None]:
-    outer = _thread.reach, _thread.offload
+    outer = _thread.reach, _thread.offload, _thread.cleanups
     _thread.reach, _thread.offload = Reach.STEPS, offload
     try:
-        yield
+        with ExitStack() as _thread.cleanups:
+            yield
     finally:
-        _thread.reach, _thread.offload = outer
+        _thread.reach, _thread.offload, _thread.cleanups = outer
+
+
+def after_the_call(cleanup: Callable[[], None]) -> None:
+    """Run it when the call that is being traced has returned or raised."""
+    _thread.cleanups.callback(cleanup)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from lowtide.compat.steps.intercept import (
     python_object,
     wants_offload,
 )
+from lowtide.compat.steps.new_state import create_state
 
 _HOOKED = Optimizer.profile_hook_step(len).__code__
 _IN_GRAD_MODE = stock._use_grad_for_differentiable(len).__code__
@@ -77,6 +78,7 @@ def _replaced(tx: Any, callee: Any, function: Any, args: Arguments, kwargs: Keyw
     if not (function.__module__ or "").startswith("torch.optim."):
         return None
     if function.__name__ == "_init_group":
+        create_state(tx, inspect.unwrap(function), args)
         return inline(tx, inspect.unwrap(function), args, kwargs)
     unscales = any(name in kwargs and kwargs[name].is_tensor() for name in ("grad_scale", "found_inf"))
     return _stock_update(tx, inspect.unwrap(function), args, kwargs) if "foreach" in kwargs and not unscales else None
