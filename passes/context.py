@@ -27,10 +27,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Proposal:
-    """A graph with the same results, and the rewrites that made it. The first is credited with the saving."""
+    """A graph with the same results, and the rewrites that made it. The first is credited with the saving.
+
+    `partly` gives a quicker proposal that goes only a share of the way, for a byte budget that needs no more.
+    """
 
     graph: Graph
     rewrites: Sequence[Rewrite]
+    partly: Callable[[float], Proposal] | None = None
 
 
 @dataclass

@@ -6,7 +6,6 @@ from lowtide.compat.schemas import HigherOrderOperator
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.segments import Segment, segmented
-from lowtide.model.cost import seconds_alone
 from lowtide.model.estimate import Estimate, Model
 
 # What they may cost in all, as shares of the step's time and of its working memory.
@@ -16,7 +15,7 @@ _TRIES = 4
 
 def with_small_segments_interpreted(graph: Graph, estimate: Estimate, model: Model) -> Graph:
     segments = [part for part in segmented(graph) if isinstance(part, Segment) and not _needs_compiling(part)]
-    cost = {part: sum(seconds_alone(op, graph.sizes) for op in part.ops if not is_heavy(op)) for part in segments}
+    cost = {part: sum(model.costs.seconds_alone(op) for op in part.ops if not is_heavy(op)) for part in segments}
     chosen, allowance = [], _TIME * estimate.seconds
     for segment in sorted(segments, key=cost.__getitem__):
         if (allowance := allowance - cost[segment]) >= 0:

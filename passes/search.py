@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lowtide.errors import survive
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.verify import verify
 from lowtide.model.estimate import Estimate, Footprint, Model
@@ -21,12 +23,13 @@ from lowtide.passes.tuning import Setting, settings
 from lowtide.progress import progress
 from lowtide.report.record import Refusal, Rewrite
 
-# An 80-layer Llama's whole step has about 30,000 ops.
+# An 80-layer Llama's whole step has about 40,000 ops.
 MOST_OPS = 200_000
 # A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
 _FREE = 1.02
 # By default, a graph that works in less is not worth the search.
 _TINY_BYTES = 256 << 10
+_BISECTIONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +59,24 @@ def plan(
         context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
         return _unrewritten(graph, context)
     try:
-        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar:
+        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _without_collecting():
             return _Search(graph, context, footprint, bar.advance).run()
     except Exception as error:
         context.refusals.clear()
         context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
         return _unrewritten(graph, context)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Candidates hold no cycles, and the collector's walks over them would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _unrewritten(graph: Graph, context: Context) -> Plan:
@@ -77,6 +92,8 @@ class _Search:
         self.objective = Objective(self.options.budget, self.unrewritten.estimate)
         self.exact = Model(self.options.executor, graph.sizes, footprint)
         self.drafts: dict[Candidate, Candidate] = {}
+        self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}
+        self.sound: set[Op] = set()
         self.tried: set[tuple[Pass, Candidate]] = set()
 
     def run(self) -> Plan:
@@ -89,7 +106,7 @@ class _Search:
         )
         for stage in () if fits or is_tiny else BRANCHING:
             pool = self._branch(stage, pool)
-        chosen = self._final(pool)
+        chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
         graph = chosen.applied_to(chosen.candidate.graph)
         best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
         verify(best.graph, self.original)
@@ -99,6 +116,25 @@ class _Search:
         return Plan(
             best.graph, *estimates, self.options.executor, self.model.sizes, best.rewrites, refusals, conditions
         )
+
+    def _in_between(self, pool: list[Setting], budget: int) -> list[Setting]:
+        """Bisect for the least share of a proposal that still meets the budget."""
+        fitting = [each for each in pool if each.peak <= budget and self.drafts[each.candidate] in self.divisible]
+        if not fitting:
+            return []
+        whole = self.objective.best(fitting).candidate
+        partly, parent = self.divisible[self.drafts[whole]]
+        lowest = min(each.peak for each in fitting if each.candidate is whole)
+        found, low, high = [], 0.0, 1.0
+        for _ in range(_BISECTIONS):
+            share = (low + high) / 2
+            tried = self._settings(self._applied(partly(share), parent))
+            # A smaller share with a lower peak is passed over, or a higher budget could end below a lower one.
+            if lowest <= (peak := min(each.peak for each in tried)) <= budget:
+                found, lowest, high = found + tried, peak, share
+            else:
+                low = share
+        return found
 
     def _final(self, pool: list[Setting]) -> Setting:
         """Compiled code may need more than its estimate. Then a byte budget moves on to the next best candidate."""
@@ -178,10 +214,13 @@ class _Search:
                 yield self._applied(proposal, candidate)
 
     def _applied(self, proposal: Proposal, parent: Candidate) -> Candidate:
-        verify(proposal.graph, self.original)
+        verify(proposal.graph, self.original, self.sound)
         estimate = self.model.estimate(proposal.graph)
         credited = [replace(each, saved=parent.estimate.peak - estimate.peak) for each in proposal.rewrites[:1]]
-        return Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))
+        candidate = Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))
+        if proposal.partly:
+            self.divisible[candidate] = proposal.partly, parent
+        return candidate
 
     def _candidate(self, graph: Graph, rewrites: tuple[Rewrite, ...] = ()) -> Candidate:
         return Candidate(graph, self.model.estimate(graph), rewrites)

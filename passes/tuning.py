@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Op
@@ -13,6 +14,12 @@ from lowtide.passes.context import Candidate
 
 # Matmul kernels work in tiles, and a shard that is no multiple of them wastes the rest.
 _TILE = 16
+
+
+class _Choice(NamedTuple):
+    seconds: float
+    live: int
+    rows: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +43,31 @@ class Setting:
 def settings(candidate: Candidate, model: Model, most_rows: int | None) -> list[Setting]:
     """For each peak that can be reached, the fastest rows that reach it."""
     estimate = candidate.estimate
-    choices: dict[Op, list[tuple[float, int, int]]] = {}
-    floor, fixed_seconds = 0, estimate.seconds
-    for op, live, scratch, time in zip(estimate.ops, estimate.live, estimate.scratch, estimate.times, strict=True):
-        if isinstance(op.target, Loop):
-            costs = {rows: model.loop(op, rows) for rows in _row_counts(op.target, model, most_rows)}
-            choices[op] = sorted((seconds, live - scratch + body, rows) for rows, (body, seconds) in costs.items())
-            fixed_seconds -= time
-        else:
-            floor = max(floor, live)
-    floor = max([floor, *(min(live for _, live, _ in each) for each in choices.values())])
+    loops = {index: op for index, op in enumerate(estimate.ops) if isinstance(op.target, Loop)}
+    floor = max((live for index, live in enumerate(estimate.live) if index not in loops), default=0)
+    fixed_seconds = estimate.seconds - sum(estimate.times[index] for index in loops)
+    around = {op: estimate.live[index] - estimate.scratch[index] for index, op in loops.items()}
+    choices: dict[Op, list[_Choice]] = {}
+    for op in sorted(around, key=around.__getitem__, reverse=True):
+        choices[op] = sorted(_choices(op, around[op], floor, model, most_rows))
+        floor = max(floor, min(choice.live for choice in choices[op]))
     found = {}
     for cap in sorted({floor, *(live for each in choices.values() for _, live, _ in each if live > floor)}):
-        picks = {op: next(choice for choice in each if choice[1] <= cap) for op, each in choices.items()}
+        picks = {op: next(choice for choice in each if choice.live <= cap) for op, each in choices.items()}
         peak = estimate.held + max([floor, *(live for _, live, _ in picks.values())])
         seconds = fixed_seconds + sum(time for time, _, _ in picks.values())
         found[peak] = Setting(candidate, {op.target.body: rows for op, (_, _, rows) in picks.items()}, peak, seconds)
     return list(found.values())
+
+
+def _choices(loop: Op, around: int, floor: int, model: Model, most_rows: int | None) -> Iterator[_Choice]:
+    """Fewer and fewer rows, until that lowers no peak and saves no time. `around` are the bytes outside the loop."""
+    last = None
+    for rows in sorted(_row_counts(loop.target, model, most_rows), reverse=True):
+        body, seconds = model.loop(loop, rows)
+        if last and last.live <= floor and seconds > last.seconds:
+            return
+        yield (last := _Choice(seconds, around + body, rows))
 
 
 def _row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:

@@ -1,10 +1,15 @@
-"""`functools.cached_property` without the lock that it takes before Python 3.12, which planning cannot afford."""
+"""Answers kept on the immutable object that they are about."""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
+Subject = TypeVar("Subject")
+Answer = TypeVar("Answer")
+
+# Without the lock that it takes before Python 3.12, which planning cannot afford.
 if TYPE_CHECKING:
     cached_property = functools.cached_property
 else:
@@ -15,3 +20,17 @@ else:
                 return self
             value = instance.__dict__[self.attrname] = self.func(instance)
             return value
+
+
+def remembered(question: Callable[[Subject], Answer]) -> Callable[[Subject], Answer]:
+    """Like `functools.cache`, but the answer goes when its subject does."""
+    name = f"_{question.__name__}"
+
+    @functools.wraps(question)
+    def ask(subject: Subject) -> Answer:
+        try:
+            return subject.__dict__[name]
+        except KeyError:
+            return subject.__dict__.setdefault(name, question(subject))
+
+    return ask

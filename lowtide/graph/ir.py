@@ -15,7 +15,7 @@ import torch
 
 from lowtide.compat.schemas import OpOverload, Traits, argument_names, bind_arguments, traits_of
 from lowtide.graph.cached import cached_property
-from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, product, same_size
+from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, product, same_size, text_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,12 @@ class Value:
         return self.dtype is not None and self.dtype.is_floating_point
 
     def nbytes(self, sizes: Sizes) -> int:
-        return evaluate(self.numel, sizes) * self.dtype.itemsize if self.dtype else 0
+        size = self._bytes
+        return size if type(size) is int else evaluate(size, sizes)
+
+    @cached_property
+    def _bytes(self) -> Size:
+        return self.numel * self.dtype.itemsize if self.dtype else 0
 
     def layout(self, sizes: Sizes) -> tuple[int, ...]:
         """Its dimensions from the outermost in memory to the innermost."""
@@ -246,7 +251,8 @@ class Graph:
         """Equal for graphs that differ only in the names and origins of their values."""
         number = {value: index for index, value in enumerate((*self.inputs, *self.producer))}
         types = [(value.shape, value.stride, value.dtype, value.device) for value in number]
-        return repr((types, [(op.target, substitute((op.args, op.kwargs), number)) for op in self.ops]))
+        calls = [(op.target, op.args, op.kwargs) for op in self.ops]
+        return repr(map_leaves((types, calls), lambda x: number[x] if isinstance(x, Value) else text_of(x)))
 
     def but(self, **changes: Any) -> Graph:
         return replace(self, **{name: new if name == "sizes" else tuple(new) for name, new in changes.items()})

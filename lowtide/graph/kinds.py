@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 
@@ -35,11 +36,13 @@ _REDUCTIONS = {
 }  # fmt: skip
 
 
+@remembered
 def allocates(op: Op) -> bool:
     """Whether its results are new memory."""
     return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand)) and op.target is not EVICT
 
 
+@remembered
 def is_pointwise(op: Op) -> bool:
     return (op.traits.pointwise or op.name in _UNTAGGED_POINTWISE) and not op.is_ordered and not op.writes
 
@@ -48,11 +51,13 @@ def is_reduction(op: Op) -> bool:
     return op.name in _REDUCTIONS and not op.traits.pointwise
 
 
+@remembered
 def is_inlinable(op: Op) -> bool:
     """Whether a generated kernel can compute its elements where they are read, with no buffer."""
     return is_pointwise(op) or op.name in FACTORIES or op.name in _GATHERS
 
 
+@remembered
 def is_product(op: Op) -> bool:
     return op.target in PRODUCTS or op.target in PRODUCTS_WITH_BIAS or op.target in _PRODUCTS_IN_PLACE
 
@@ -63,6 +68,7 @@ def factors(op: Op) -> tuple[Value, Value]:
     return left, right
 
 
+@remembered
 def is_heavy(op: Op) -> bool:
     """Whether its time goes by its arithmetic and not by the bytes that it moves."""
     return _sounds_heavy(op.name) or is_product(op)

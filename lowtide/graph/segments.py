@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
+from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import FACTORIES, allocates, is_inlinable, is_pointwise, is_product
@@ -31,6 +32,7 @@ class Segment:
     outputs: tuple[Value, ...]
 
 
+@remembered
 def is_generated(op: Op) -> bool:
     """Draws stay with the driver, which keeps their order and eager's numbers. So do writes that a pass chose."""
     if not isinstance(op.target, (OpOverload, HigherOrderOperator)) or op.is_random or op.interpreted:

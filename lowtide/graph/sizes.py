@@ -24,6 +24,11 @@ def plain(size: Size) -> Size:
     return int(size) if isinstance(size, sympy.Integer) else size
 
 
+def text_of(leaf: object) -> str:
+    """`repr`, which sympy is slow at."""
+    return _text(leaf) if isinstance(leaf, sympy.Basic) else repr(leaf)
+
+
 def evaluate(size: Size, sizes: Sizes) -> Any:
     return size if type(size) is int else _compiled(size)(sizes)
 
@@ -57,6 +62,9 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
         strides[dim] = step
         step = plain(step * (shape[dim] or 1))
     return tuple(strides)
+
+
+_text = lru_cache(maxsize=4096)(repr)
 
 
 @lru_cache(maxsize=4096)

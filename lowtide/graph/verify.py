@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, RandomState, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves
@@ -15,28 +15,34 @@ class InvalidGraphError(AssertionError):
     """A pass produced a graph that cannot be what the user wrote."""
 
 
-def verify(graph: Graph, original: Graph) -> None:
-    checks = (_definitions(graph), _shapes(graph, graph.sizes), _stale_reads(graph), _behaviour(graph, original))
+def verify(graph: Graph, original: Graph, sound: set[Op] | None = None) -> None:
+    """`sound` are ops whose shapes were checked in an earlier graph. This graph's join them."""
+    new = [op for op in graph.ops if op not in (sound or ())]
+    checks = (_definitions(graph), _shapes(new, graph.sizes), _stale_reads(graph), _behaviour(graph, original))
     for check in checks:
         for fault in check:
             raise InvalidGraphError(fault)
+    if sound is not None:
+        sound.update(new)
 
 
 def _definitions(graph: Graph) -> Iterator[str]:
     defined = set(graph.inputs)
     for op in graph.ops:
-        yield from (f"{op!r} reads {value} before it is defined" for value in op.operands if value not in defined)
-        yield from (f"{value} is defined twice" for value in op.values if value in defined)
+        if not defined.issuperset(op.operands):
+            yield f"{op!r} reads {set(op.operands) - defined} before it is defined"
+        if not defined.isdisjoint(op.values):
+            yield f"{defined.intersection(op.values)} is defined twice"
         defined.update(op.values)
         if isinstance(op.target, (Loop, OnDemand)):
             yield from _definitions(op.target.body)
     yield from (f"the output {value} is not defined" for value in graph.returned if value not in defined)
 
 
-def _shapes(graph: Graph, sizes: Sizes) -> Iterator[str]:
-    for op in graph.ops:
+def _shapes(ops: Sequence[Op], sizes: Sizes) -> Iterator[str]:
+    for op in ops:
         if isinstance(op.target, Loop):
-            yield from _shapes(op.target.body, {**op.target.body.sizes, **sizes})
+            yield from _shapes(op.target.body.ops, {**op.target.body.sizes, **sizes})
             for operand, dim in zip(op.args, op.target.dims, strict=True):
                 if dim is not None and evaluate(operand.shape[dim], sizes) != evaluate(op.target.extent, sizes):
                     yield f"{operand} does not have the rows of {op.target}"

@@ -17,6 +17,7 @@ from lowtide.graph.kinds import factors, is_heavy, is_low_precision, is_product
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.model.devices import is_cpu
 from lowtide.model.kernels import Kernel
+from lowtide.model.scratch import scratch_bytes
 
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
 _CACHE_SPEEDUP = 2.5
@@ -48,27 +49,36 @@ def machine_for(device: torch.device) -> Machine:
     return CPU if is_cpu(device) else GPU
 
 
-def seconds(kernel: Kernel, allocated: int, sizes: Sizes) -> float:
-    """`allocated` is the bytes of new memory that it writes to."""
-    op = kernel.op
-    if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
-        return 0.0
-    machine = machine_for(op.result.device)
-    moved = sum(touched_bytes(value, sizes) for value in (*kernel.reads, *op.values))
-    if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
-        moved -= 2 * touched_bytes(op.result, sizes)
-    bandwidth = machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1)
-    time = machine.heavy_launch + machine.heavy_traffic * moved / bandwidth if is_heavy(op) else moved / bandwidth
-    time += sum(arithmetic_seconds(each, sizes) for each in kernel.fused or (op,))
-    if allocated > machine.mapped_above:
-        time += allocated / machine.mapping_bandwidth
-    launch = machine.launch / 4 if kernel.fused else machine.launch
-    return time + launch + (machine.entry if kernel.enters else 0)
+class Costs:
+    """What kernels cost at one choice of sizes. It remembers, since candidates share most of their ops."""
 
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.scratch = cache(lambda op: scratch_bytes(op, sizes))
+        self._arithmetic = cache(lambda op: arithmetic_seconds(op, sizes))
+        self._touched = cache(lambda value: touched_bytes(value, sizes))
 
-def seconds_alone(op: Op, sizes: Sizes) -> float:
-    """The time of `op` as a kernel of its own."""
-    return 0.0 if op.is_view else seconds(Kernel(op, op.operands, op.values), 0, sizes)
+    def seconds(self, kernel: Kernel, allocated: int) -> float:
+        """`allocated` is the bytes of new memory that it writes to."""
+        op = kernel.op
+        if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
+            return 0.0
+        machine = machine_for(op.result.device)
+        moved = sum(map(self._touched, (*kernel.reads, *op.values)))
+        if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
+            moved -= 2 * self._touched(op.result)
+        time = moved / (machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1))
+        if is_heavy(op):
+            time = machine.heavy_launch + machine.heavy_traffic * time
+        time += math.fsum(map(self._arithmetic, kernel.fused or (op,)))
+        if allocated > machine.mapped_above:
+            time += allocated / machine.mapping_bandwidth
+        launch = machine.launch / 4 if kernel.fused else machine.launch
+        return time + launch + (machine.entry if kernel.enters else 0)
+
+    def seconds_alone(self, op: Op) -> float:
+        """The time of `op` as a kernel of its own."""
+        return 0.0 if op.is_view else self.seconds(Kernel(op, op.operands, op.values), 0)
 
 
 def arithmetic_seconds(op: Op, sizes: Sizes) -> float:

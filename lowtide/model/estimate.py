@@ -13,9 +13,8 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.segments import Segment
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.model.cost import machine_for, seconds
+from lowtide.model.cost import Costs, machine_for
 from lowtide.model.kernels import Kernel, kernels_of
-from lowtide.model.scratch import scratch_bytes
 
 Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
 
@@ -85,11 +84,12 @@ class Model:
 
     def __init__(self, executor: str, sizes: Sizes, footprint: Footprint | None = None) -> None:
         self.executor, self.sizes, self.footprint = executor, sizes, footprint
+        self.costs = Costs(sizes)
         self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
         self._bodies: dict[tuple[str, int], Estimate] = {}
 
     def estimate(self, graph: Graph, owned: Collection[Value] = ()) -> Estimate:
-        return self._estimate(graph, kernels_of(graph, self.executor, owned), self.sizes)
+        return self._estimate(graph, kernels_of(graph, self.executor, owned), self.costs)
 
     def body(self, loop: Loop, rows: int) -> Estimate:
         """One shard of `rows` rows."""
@@ -97,7 +97,7 @@ class Model:
         if key not in self._kernels:
             self._kernels[key] = loop.body, kernels_of(loop.body, self.executor)
         if (key, rows) not in self._bodies:
-            self._bodies[key, rows] = self._estimate(*self._kernels[key], {**self.sizes, ROWS: rows})
+            self._bodies[key, rows] = self._estimate(*self._kernels[key], Costs({**self.sizes, ROWS: rows}))
         return self._bodies[key, rows]
 
     def loop(self, op: Op, rows: int) -> tuple[int, float]:
@@ -112,7 +112,8 @@ class Model:
         filled = sum(value.nbytes(self.sizes) for value in op.values)
         return shard.working, time + filled / machine.bandwidth
 
-    def _estimate(self, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
+    def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
+        sizes = costs.sizes
         last_read = {graph.root(value): index for index, kernel in enumerate(kernels) for value in kernel.reads}
         last_read.update(dict.fromkeys(map(graph.root, escaping(graph)), len(kernels)))
         freed_at = _freeing_points(kernels)
@@ -132,7 +133,7 @@ class Model:
             if isinstance(op.target, Loop):
                 extra, time = self.loop(op, op.target.rows)
             else:
-                extra, time = 0 if kernel.fused else scratch_bytes(op, sizes), seconds(kernel, allocated, sizes)
+                extra, time = 0 if kernel.fused else costs.scratch(op), costs.seconds(kernel, allocated)
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]

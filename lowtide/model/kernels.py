@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowtide.graph.cached import remembered
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_inlinable, is_reduction
 from lowtide.graph.segments import Segment, donations, segmented
@@ -63,6 +64,7 @@ def _call(graph: Graph, op: Op) -> Kernel:
     return Kernel(op, op.operands, op.values if allocates(op) else ())
 
 
+@remembered
 def _is_library_call(op: Op) -> bool:
     return not (is_inlinable(op) or is_reduction(op) or op.name in _SCATTERS or op.name in _BUFFERED)
 

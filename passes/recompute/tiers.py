@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy
-from lowtide.model.cost import seconds_alone
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.objective import EXCHANGE_RATE
 from lowtide.passes.recompute.boundary import with_boundary
@@ -17,8 +19,6 @@ from lowtide.report.record import Rewrite
 
 # Percents of the peak that one percent of time must save. Each gives one cut.
 _RATES = (EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
-# Under a byte budget, a cut also applies to the first layers alone.
-_SHARES = (0.25, 0.5, 0.75)
 _WORTHWHILE = 0.02
 
 
@@ -29,17 +29,20 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph, boundary = with_boundary(candidate.graph, context.model)
     if sum(map(graph.nbytes, needed_later(graph, boundary))) < _WORTHWHILE * estimate.peak:
         return
-    times = {op: seconds_alone(op, graph.sizes) for op in graph.ops[:boundary] if _can_repeat(op)}
+    times = {op: context.model.costs.seconds_alone(op) for op in graph.ops[:boundary] if _can_repeat(op)}
     earlier: set[Op] = set()
     for rate in _RATES if budget else _RATES[:1]:
         worth = rate * estimate.peak / estimate.seconds  # bytes per second
         prices = {op: int(time * worth) for op, time in times.items()}
         repeated = ops_to_repeat(graph, boundary, prices.get)
-        added = sorted(repeated - earlier, key=graph.position.__getitem__)
-        for share in (*_SHARES * isinstance(budget, int), 1) if added else ():
-            if some := added[: int(share * len(added))]:
-                yield _proposal(graph, boundary, repeated if share == 1 else earlier | set(some))
+        if added := sorted(repeated - earlier, key=graph.position.__getitem__):
+            partly = partial(_in_the_first_layers, graph, boundary, earlier, added)
+            yield replace(_proposal(graph, boundary, repeated), partly=partly)
         earlier = repeated
+
+
+def _in_the_first_layers(graph: Graph, boundary: int, earlier: set[Op], added: list[Op], share: float) -> Proposal:
+    return _proposal(graph, boundary, earlier.union(added[: math.ceil(share * len(added))]))
 
 
 def _can_repeat(op: Op) -> bool:
