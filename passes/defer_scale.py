@@ -63,7 +63,8 @@ def defer_scale(
 
 
 def _linear_in(graph: Graph, scale: Value, allowed: set[Op]) -> dict[Op, None]:
-    proportional, linear = {scale}, {}
+    proportional = {scale}
+    linear: dict[Op, None] = {}
     for op in graph.ops:
         if op in allowed and any(value in proportional for value in op.operands):
             is_stable = not any(graph.root(value) in graph.written for value in op.values)

@@ -1,4 +1,4 @@
-"""Leaving to ATen the segments that are not worth compiling: each takes seconds to build, and these save microseconds."""
+"""Leaving to ATen the segments that are not worth compiling: each takes seconds to build, and saves microseconds."""
 
 from __future__ import annotations
 

@@ -38,9 +38,12 @@ class Objective:
         """For a byte budget that no point meets, the one with the lowest peak."""
         if self.budget is None:
             usual = self._cheapest(points, EXCHANGE_RATE, USUAL_SLOWDOWN)
-            if self._halves(usual):
+            is_timely = usual.seconds <= USUAL_SLOWDOWN * self.unrewritten.seconds
+            if is_timely and self._halves(usual):
                 return usual
-            return self._cheapest([usual, *filter(self._halves, points)], EXCHANGE_RATE, HALVING_SLOWDOWN)
+            start = usual if is_timely else self.unrewritten
+            slower = [point for point in points if self._halves(point) and self._repays(point, start)]
+            return self._cheapest([usual, *slower], EXCHANGE_RATE, HALVING_SLOWDOWN)
         if isinstance(self.budget, str):
             return self._cheapest(points, _MIN_EXCHANGE_RATE, MIN_SLOWDOWN)
         fitting = [point for point in points if point.peak <= min(self.budget, self.unrewritten.peak)]
@@ -48,11 +51,20 @@ class Objective:
 
     def leanest(self, points: Sequence[P]) -> P:
         """The lowest peak in the time that this objective could ever accept."""
+        return self._cheapest(points, _MIN_EXCHANGE_RATE, self.most_seconds / self.unrewritten.seconds)
+
+    @property
+    def most_seconds(self) -> float:
         limit = HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
-        return self._cheapest(points, _MIN_EXCHANGE_RATE, limit)
+        return limit * self.unrewritten.seconds
 
     def _halves(self, point: Point) -> bool:
         return 2 * point.peak <= self.unrewritten.peak
+
+    def _repays(self, point: Point, usual: Point) -> bool:
+        """Past the usual slowdown, the percents are those of the unrewritten step."""
+        saved = (usual.peak - point.peak) / max(1, self.unrewritten.peak)
+        return saved >= EXCHANGE_RATE * (point.seconds - usual.seconds) / self.unrewritten.seconds
 
     def _cheapest(self, points: Sequence[P], rate: float, slowdown: float) -> P:
         limit = max(slowdown * self.unrewritten.seconds, min(point.seconds for point in points))

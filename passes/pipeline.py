@@ -25,13 +25,15 @@ from lowtide.rewrites.sites import everywhere
 class Stage:
     """A `forced` stage runs only under `shard_size`, and then its proposals replace the candidates before it.
 
-    The proposal of a `required` stage is taken whatever it costs, since an option asked for it.
+    The proposal of a `required` stage is taken whatever it costs, since an option asked for it. Those of a
+    `ladder` are slower and slower, so the search stops climbing where that no longer pays.
     """
 
     rule: str
     propose: Pass
     forced: bool = False
     required: bool = False
+    ladder: bool = False
 
     def applies(self, options: Options) -> bool:
         return options.allows(self.rule) and not (self.forced and options.shard_size is None)
@@ -51,7 +53,7 @@ BRANCHING: tuple[Stage, ...] = (
     Stage("shard", shard_losses, forced=True),
     Stage("shard", shard),
     Stage("shard", shard),
-    Stage("recompute", recompute),
+    Stage("recompute", recompute, ladder=True),
     Stage("shard", shard),
     Stage("keep_factors", keep_factors),
 )

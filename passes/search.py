@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ _FREE = 1.02
 # By default, a graph that works in less is not worth the search.
 _TINY_BYTES = 256 << 10
 _BISECTIONS = 4
+_CLEARLY_MORE = 1.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,8 @@ class _Search:
         whole = self.objective.best(fitting).candidate
         partly, parent = self.divisible[self.drafts[whole]]
         lowest = min(each.peak for each in fitting if each.candidate is whole)
-        found, low, high = [], 0.0, 1.0
+        found: list[Setting] = []
+        low, high = 0.0, 1.0
         for _ in range(_BISECTIONS):
             share = (low + high) / 2
             tried = self._settings(self._applied(partly(share), parent))
@@ -175,9 +178,20 @@ class _Search:
         for parent in self._beam(pool) if stage.applies(self.options) else ():
             if (stage.propose, parent) not in self.tried:
                 self.tried.add((stage.propose, parent))
-                added += [x for candidate in self._proposals(stage, parent) for x in self._settings(candidate)]
+                rungs = map(self._settings, self._proposals(stage, parent))
+                added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
         self.advance(stage.rule)
         return added if added and stage.forced else pool + added
+
+    def _climb(self, rungs: Iterator[list[Setting]]) -> Iterator[list[Setting]]:
+        """Up to the first that is too slow, or that holds clearly more than the one before."""
+        lowest = math.inf
+        for rung in rungs:
+            yield rung
+            peak = min(each.peak for each in rung)
+            if peak > _CLEARLY_MORE * lowest or min(each.seconds for each in rung) > self.objective.most_seconds:
+                return
+            lowest = min(lowest, peak)
 
     def _beam(self, pool: list[Setting]) -> list[Candidate]:
         # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.

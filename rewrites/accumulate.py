@@ -58,7 +58,7 @@ class _Sites:
             total, term = sorted(add.args, key=lambda x: graph.position.get(graph.producer.get(graph.base(x)), -1))  # type: ignore[arg-type]
             if not self.ownership.can_overwrite(total, add) or not total.has_strides(add.result.stride):
                 return None
-        steps = self._private_chain(term)
+        steps = self._private_chain(term) or []
         maker = steps.pop() if steps else None
         if maker is None or total is term or any(graph.root(value) in graph.written for value in maker.operands):
             return None

@@ -69,7 +69,7 @@ def test_explicit_expansion(spelling):
 
 
 def test_a_broadcast_multiply_and_a_sum():
-    assert "contract" in check(Product(lambda x, w: (x[..., None] * w).sum(-2), K, N), samples(SAMPLES, M, K))
+    assert "contract" in check(Product(lambda x, w: (x[..., None] * w).sum(-2), K, N), samples(SAMPLES, 16, K))
 
 
 def test_an_elementwise_product_is_not_a_matmul():

@@ -131,7 +131,7 @@ def test_a_subclass_of_a_stock_optimizer():
                 p.data.clamp_(-0.1, 0.1)
 
     count, _ = assert_trains_like_eager(only_optimizer=True, optimizer=Clamped)
-    assert count == 2
+    assert count == 1
 
 
 def test_a_plain_update_function():

@@ -76,7 +76,7 @@ def training_step(random, layers=40):
 def overlaps(buffers, offsets):
     return any(
         max(a[0], b[0]) < min(a[1], b[1]) and max(at_a, at_b) < min(at_a + a[2], at_b + b[2])
-        for (a, at_a), (b, at_b) in combinations(zip(buffers, offsets), 2)
+        for (a, at_a), (b, at_b) in combinations(zip(buffers, offsets, strict=True), 2)
     )
 
 
@@ -104,7 +104,7 @@ def test_plans_are_valid(make, alignment, method):
         assert len(result.offsets) == len(buffers)
         assert not overlaps(buffers, result.offsets)
         assert all(offset >= 0 and offset % alignment == 0 for offset in result.offsets)
-        assert result.size == max(offset + size for offset, (_, _, size) in zip(result.offsets, buffers))
+        assert result.size == max(offset + size for offset, (_, _, size) in zip(result.offsets, buffers, strict=True))
         assert result.largest_live_sum == max(live_sums)
         assert result.ratio == result.size / max(live_sums)
 
@@ -138,7 +138,8 @@ def test_search_improves_on_greedy_and_is_never_worse(either_search, alignment):
         greedy = plan_offsets(buffers, alignment, method="greedy")
         assert plan_offsets(buffers, alignment, time_limit=0) == greedy
         savings.append(greedy.size - plan_offsets(buffers, alignment).size)
-    assert min(savings) >= 0 and max(savings) > 0
+    assert min(savings) >= 0
+    assert max(savings) > 0
 
 
 def test_search_repeats_with_its_seed(either_search):

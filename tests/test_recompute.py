@@ -96,3 +96,26 @@ def test_a_function_that_runs_its_own_backward(x):
         results.append(function(x))
     torch.testing.assert_close(*results)
     assert working_bytes(lambda: compiled(x)) < 1.2 * working_bytes(lambda: gradients(x))
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_whole_step_repeats_matmuls_before_it_updates_their_weights(x, checkpointed):
+    def trained(prepare):
+        torch.manual_seed(1)
+        model = (Checkpointed(reentrant=False) if checkpointed else Stack()).double()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        @prepare
+        def step(x):
+            model(x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step(x), step(x)
+        return step, model.state_dict()
+
+    options = {"disable": ["shard", "recompute"]} if checkpointed else {"budget": "min", **ONLY}
+    step, state = trained(lowtide.apply_passes(executor="aten", strict=True, **options))
+    torch.testing.assert_close(state, trained(lambda step: step)[1])
+    plain = lowtide.explain(step, x).plans[0]
+    assert sum(op.name == "addmm" or op.name == "mm" for op in plain.graph.ops) > 6 * 5 - 1

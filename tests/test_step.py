@@ -111,7 +111,10 @@ def test_usual_orders_are_one_graph(step):
 def test_generated_kernels(optimizer):
     options = {"executor": "inductor"}
     count, report = assert_trains_like_eager(by_norm, optimizer=optimizer, options=options)
-    assert (count, len(report.plans)) == (2, 1)
+    assert (count, len(report.plans)) == (
+        2 if optimizer is TextbookAdamW else 1,
+        1,
+    )  # stock state is made while tracing
 
 
 def cosine_with_warm_up(optimizer):
@@ -387,3 +390,17 @@ def test_other_compilations_are_as_before():
     torch.compiler.reset()
     breaks_at_zero_grad()
     assert seen == [True, True]
+
+
+def test_clipping_uses_eagers_own_norm():
+    """ATen's norm of this many elements is off in the fifth digit, and eager's updates follow it."""
+    weight, other = torch.nn.Parameter(torch.zeros(2000, 2000)), torch.nn.Parameter(torch.zeros(()))
+
+    def norm_of(x):
+        ((x @ weight).sum() + other).backward()
+        norm = torch.nn.utils.clip_grad_norm_([weight, other], 1.0)
+        weight.grad = other.grad = None
+        return norm
+
+    x = torch.rand(1, 2000)
+    assert lowtide.apply_passes(norm_of, strict=True)(x).item() == pytest.approx(norm_of(x).item(), rel=1e-6)

@@ -45,7 +45,7 @@ def test_equal_terms_share_one_body():
     for count in (3, 9):
         kernels._shared.clear()
         before = kernels.counts["compiled"]
-        assert "stream" in fired(assert_same_as_eager(Listed(), batches(count), **STREAM_ONLY))
+        assert "stream" in fired(assert_same_as_eager(Listed(), batches(count, rows=2048), **STREAM_ONLY))
         compiled.append(kernels.counts["compiled"] - before)
     assert compiled[1] <= compiled[0] <= 3
 

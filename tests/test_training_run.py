@@ -35,7 +35,7 @@ def test_a_gpt_stays_as_close_to_eager_as_eager_to_float64():
     before = compilations()
     eager, ours = train(), train(lambda step: lowtide.apply_passes(step, executor="aten", strict=True))
     exact = train(dtype=torch.float64)
-    assert compilations() - before == 2
+    assert compilations() - before == 1
     assert ours[0][-1] < ours[0][0] / 2
     for got, wanted, reference in zip(ours, eager, exact, strict=True):
         assert (got - wanted).norm() <= 2 * (wanted - reference).norm()

@@ -35,7 +35,8 @@ class Halves:
 
 def halves_of(graph: Graph, original: Graph) -> Halves:
     cut, original_cut = cut_of(graph), cut_of(original)
-    assert cut and original_cut
+    assert cut
+    assert original_cut
     forward, later = list(graph.ops[: graph.position[cut]]), graph.ops[graph.position[cut] + 1 :]
     made_later = {value for op in (cut, *later) if not op.is_view for value in op.values}
     read = [*(value for op in later if not op.is_view for value in op.operands), *graph.returned]

@@ -1,8 +1,4 @@
-"""The norm of a whole tensor stays ATen's call, so that clipping scales gradients by eager's very number.
-
-On a CPU, ATen's float32 norm of millions of elements is off in the fourth digit. A generated kernel would be closer to
-the truth, and would move every update and the logged norm away from eager's by that much.
-"""
+"""The norm of a whole tensor stays one op, so that the parts of a global norm can be left to ATen."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ def traced_jointly(
         obstacle = None
         if captured.maybe_subclass_meta is not None:
             obstacle = "the graph takes or returns tensor subclasses"
-        elif metadata.tokens or getattr(metadata, "num_backward_tokens", 0):
+        elif metadata.tokens or getattr(metadata, "num_backward_tokens", None):
             obstacle = "the graph has ops with ordered side effects"
         elif any(isinstance(fake, torch.fx.experimental._backward_state.BackwardState) for fake in fakes):
             obstacle = "the graph has hooks for compiled autograd"

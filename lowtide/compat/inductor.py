@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from torch import fx
+from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, compile_context
@@ -84,11 +84,12 @@ def compile_kernels(
         # Inductor's cache is keyed on the graph, which would not otherwise tell what is donated.
         node.target = node.name = f"{'donated' if index in donated else 'input'}_{index}"
     module.graph.set_codegen(fx.graph.CodeGen())
-    output = module.graph.output_node()
+    output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # they keep their traced strides
     module.recompile()
     with (
-        inductor_settings(),
+        # On a CPU the late patterns only fold sums of products into `addmm`, which rounds more than eager does.
+        inductor_settings(pattern_matcher=not all(x.is_cpu for x in inputs if isinstance(x, Tensor))),
         scope.as_tracing_context() as context,
         compile_context(CompileContext(None)),
         get_metrics_context(),
@@ -96,7 +97,8 @@ def compile_kernels(
         enable_python_dispatcher(),
         _without_waiting(),
     ):
-        context.fw_metadata = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
+        metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
+        context.fw_metadata = metadata
         return compile_fx_inner(module, inputs, is_backward=bool(donated))
 
 

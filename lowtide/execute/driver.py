@@ -35,11 +35,8 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
 
     The inputs that a whole step writes are the user's weights, so its errors say whether it has begun to.
     """
-    parts: Sequence[Op | Segment]
-    if options.executor == "inductor":
-        parts = segmented(graph)
-    else:
-        parts = [op for op in graph.ops if not op.is_view]
+    generates = options.executor == "inductor"
+    parts: Sequence[Op | Segment] = segmented(graph) if generates else [op for op in graph.ops if not op.is_view]
     donated = donations(graph, parts, owned)
     defined = set(graph.inputs)
     steps: list[Op | Step] = []

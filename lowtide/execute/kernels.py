@@ -19,6 +19,7 @@ from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
 from lowtide.errors import survive
 from lowtide.execute.arena import next_slot
 from lowtide.execute.codegen import Code
+from lowtide.execute.sums import with_wide_sums
 from lowtide.graph.ir import Value, leaves
 from lowtide.graph.segments import Segment
 from lowtide.graph.sizes import Shape, Sizes, concrete, dense_strides, evaluate, symbols_in
@@ -32,7 +33,7 @@ _REMEMBERED_SHAPES = 1024
 
 
 def kernels_for(segment: Segment, donated: tuple[int, ...], strict: bool) -> Kernels:
-    code = Code(segment.inputs, segment.ops, segment.outputs)
+    code = Code(segment.inputs, with_wide_sums(segment.ops), segment.outputs)
     types = tuple((value.shape, value.dtype, value.device) for value in segment.inputs)
     key = code.key, types, donated, strict, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     if len(_shared) >= _REMEMBERED_SEGMENTS:

@@ -123,7 +123,7 @@ class OnDemandTensor(Tensor):
         """For the methods that reach a tensor's memory without an op. Whoever gets it may write to it."""
         return self._contents.writable().detach().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._real())
 
     def __format__(self, format_spec: str) -> str:

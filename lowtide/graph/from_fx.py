@@ -75,9 +75,10 @@ class Reader:
             self.meaning[node] = args[0][args[1]]
         else:
             unpacks = isinstance(example, (tuple, list))
-            if unpacks and any(isinstance(item, (tuple, list)) for item in example):
+            items = example if isinstance(example, (tuple, list)) else ()
+            if any(isinstance(item, (tuple, list)) for item in items):
                 raise UnsupportedGraphError(f"{node.target} returns nested lists")
-            named = [(f"{node.name}_{i}", x) for i, x in enumerate(example)] if unpacks else [(node.name, example)]
+            named = [(f"{node.name}_{i}", x) for i, x in enumerate(items)] if unpacks else [(node.name, example)]
             results = tuple(None if x is None else self.value(name, x, origin) for name, x in named)
             if example is None and node.users:
                 raise UnsupportedGraphError(f"the result of {node.target} has no known type")

@@ -255,7 +255,8 @@ class Graph:
         return repr(map_leaves((types, calls), lambda x: number[x] if isinstance(x, Value) else text_of(x)))
 
     def but(self, **changes: Any) -> Graph:
-        return replace(self, **{name: new if name == "sizes" else tuple(new) for name, new in changes.items()})
+        changes |= {name: tuple(new) for name, new in changes.items() if name != "sizes"}
+        return replace(self, **changes)
 
     def replacing(self, replacements: Mapping[Op, Iterable[Op]]) -> Graph:
         return self.but(ops=[new for op in self.ops for new in replacements.get(op, (op,))])

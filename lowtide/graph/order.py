@@ -24,7 +24,8 @@ def dependences(graph: Graph) -> dict[Op, list[Op]]:
     last_effect: Op | None = None
     last_write: dict[Value, Op] = {}
     readers: dict[Value, list[Op]] = defaultdict(list)
-    inputs, input_writes, cut = set(graph.inputs), [], None
+    input_writes: list[Op] = []
+    inputs, cut = set(graph.inputs), None
     for op in graph.ops:
         if op.is_ordered:
             needs[op] += [last_effect] if last_effect else []

@@ -39,8 +39,6 @@ def is_generated(op: Op) -> bool:
         return False
     if op.writes and op.target is not aten.copy_.default:
         return False
-    if op.target is aten.linalg_vector_norm.default and op.named["dim"] is None:  # see capture/norms.py
-        return False
     has_tensors = bool(op.values) and all(value.dtype for value in (*op.operands, *op.values))
     return has_tensors and not any(value.dtype and value.dtype.is_complex for value in (*op.operands, *op.values))
 
@@ -53,7 +51,7 @@ def segmented(graph: Graph) -> list[Op | Segment]:
             continue
         # Inductor drops a clone, taking every write to come last.
         is_snapshot = op.target is aten.clone.default and graph.root(op.args[0]) in graph.written
-        if is_snapshot or not is_generated(op):
+        if is_snapshot or not is_generated(op) or _is_part_of_a_global_norm(graph, op):
             runs.append(op)
         elif runs and isinstance(runs[-1], list):
             runs[-1].append(op)
@@ -82,6 +80,18 @@ def views_for(graph: Graph, values: tuple[Value, ...], defined: set[Value]) -> l
             value = op.args[0]
         views += reversed(chain)
     return views
+
+
+def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
+    """On a CPU, ATen's float32 norm of millions of elements is off in the fourth digit.
+
+    A generated kernel would be closer to the truth, and would move every clipped update away from eager's by that much.
+    """
+    if op.target is not aten.linalg_vector_norm.default or op.result.numel != 1 or op.result.device.type != "cpu":
+        return False
+    while len(users := graph.users[op.result]) == 1 and users[0].is_view:
+        op = users[0]
+    return any(user.name in ("cat", "stack") for user in users)
 
 
 def _gains_from_fusion(run: list[Op]) -> bool:

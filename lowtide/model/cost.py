@@ -21,6 +21,7 @@ from lowtide.model.scratch import scratch_bytes
 
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
 _CACHE_SPEEDUP = 2.5
+_SCALAR_BYTES, _SCALAR_SECONDS = 32, 1.5e-6
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Costs:
         moved = sum(map(self._touched, (*kernel.reads, *op.values)))
         if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
             moved -= 2 * self._touched(op.result)
+        if moved <= _SCALAR_BYTES:  # such as an optimizer's bias corrections, which the host works out
+            return _SCALAR_SECONDS + (machine.entry if kernel.enters else 0)
         time = moved / (machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1))
         if is_heavy(op):
             time = machine.heavy_launch + machine.heavy_traffic * time

@@ -15,7 +15,7 @@ from operator import or_
 from time import monotonic
 from typing import NamedTuple
 
-from .problem import Problem
+from lowtide.passes.place.problem import Problem
 
 
 class NoFit(Enum):

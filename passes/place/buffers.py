@@ -24,7 +24,7 @@ def read_buffers(rows: Iterable[Iterable[SupportsIndex]]) -> list[Buffer]:
 def _read_buffer(index: int, row: Iterable[SupportsIndex]) -> Buffer:
     malformed = "buffer {} must be three integers (lower, upper, size), got {!r}"
     if isinstance(row, (Mapping, set, frozenset, bytes)):  # These can unpack to integers that mean something else.
-        raise ValueError(malformed.format(index, row))  # noqa: TRY004 (one exception type for every bad row)
+        raise ValueError(malformed.format(index, row))
     try:
         lower, upper, size = map(operator.index, row)
     except (TypeError, ValueError):

@@ -16,7 +16,7 @@ def check_offsets(
         raise PlacementError(f"{len(offsets)} offsets for {len(buffers)} buffers")
 
     events = []
-    for index, ((lower, upper, length), offset) in enumerate(zip(buffers, offsets)):
+    for index, ((lower, upper, length), offset) in enumerate(zip(buffers, offsets, strict=True)):
         if offset % alignment:
             raise PlacementError(f"buffer {index} is misaligned: offset {offset} is not a multiple of {alignment}")
         if offset < 0 or offset + length > size:

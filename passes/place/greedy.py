@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .problem import Problem
-from .skyline import fill_skyline
+from lowtide.passes.place.problem import Problem
+from lowtide.passes.place.skyline import fill_skyline
 
 
 class Layout(NamedTuple):
@@ -29,7 +29,9 @@ def preference_orders(problem: Problem) -> Iterator[list[int]]:
     yield _ascending([(lower, -upper, -size) for lower, upper, size in buffers])
     yield _ascending([(-upper, lower, -size) for lower, upper, size in buffers])
     # Buffers that are live in the fullest sections have the least room to spare.
-    yield _ascending([(-load, b.lower - b.upper, -b.size) for load, b in zip(_heaviest_loads(problem), buffers)])
+    yield _ascending(
+        [(-load, b.lower - b.upper, -b.size) for load, b in zip(_heaviest_loads(problem), buffers, strict=True)]
+    )
     yield _ascending([(lower - upper, -size) for lower, upper, size in buffers])
     yield _ascending([((lower - upper) * size,) for lower, upper, size in buffers])
 

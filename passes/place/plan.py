@@ -8,11 +8,11 @@ from numbers import Integral, Real
 from time import monotonic
 from typing import Literal, SupportsIndex, get_args
 
-from .buffers import largest_live_sum, read_buffers
-from .check import check_offsets
-from .greedy import plan_greedy
-from .problem import Problem, reduce_problem
-from .search import plan_search
+from lowtide.passes.place.buffers import largest_live_sum, read_buffers
+from lowtide.passes.place.check import check_offsets
+from lowtide.passes.place.greedy import plan_greedy
+from lowtide.passes.place.problem import Problem, reduce_problem
+from lowtide.passes.place.search import plan_search
 
 Method = Literal["no_reuse", "greedy", "search"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -59,10 +59,10 @@ def plan_offsets(
     occupying = [index for index, row in enumerate(rows) if row.size]
     if occupying:
         problem = reduce_problem([rows[index] for index in occupying], int(alignment))
-        for index, offset in zip(occupying, _place(problem, method, int(seed), started + time_limit)):
+        for index, offset in zip(occupying, _place(problem, method, int(seed), started + time_limit), strict=True):
             offsets[index] = offset * problem.unit
 
-    size = max((offset + row.size for offset, row in zip(offsets, rows)), default=0)
+    size = max((offset + row.size for offset, row in zip(offsets, rows, strict=True)), default=0)
     check_offsets(rows, offsets, size, int(alignment))
     return Plan(tuple(offsets), size, largest_live_sum(rows))
 
@@ -83,4 +83,4 @@ def _validate_options(alignment: object, method: object, time_limit: object, see
     if not isinstance(time_limit, Real) or not 0 <= float(time_limit) < inf:
         raise ValueError(f"time_limit must be a finite number of seconds, 0 or more, got {time_limit!r}")
     if not isinstance(seed, Integral):
-        raise ValueError(f"seed must be an integer, got {seed!r}")  # noqa: TRY004 (one type for every bad option)
+        raise ValueError(f"seed must be an integer, got {seed!r}")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd
 
-from .buffers import Buffer
+from lowtide.passes.place.buffers import Buffer
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Problem:
         return max(self.loads, default=0)
 
     def height(self, offsets: Sequence[int]) -> int:
-        return max((offset + buffer.size for offset, buffer in zip(offsets, self.buffers)), default=0)
+        return max((offset + buffer.size for offset, buffer in zip(offsets, self.buffers, strict=True)), default=0)
 
 
 def reduce_problem(buffers: Sequence[Buffer], alignment: int) -> Problem:
@@ -41,7 +41,9 @@ def reduce_problem(buffers: Sequence[Buffer], alignment: int) -> Problem:
 
     padded = [buffer.size + -buffer.size % alignment for buffer in buffers]
     unit = gcd(*padded)
-    reduced = [Buffer(section_at[b.lower], section_at[b.upper], size // unit) for b, size in zip(buffers, padded)]
+    reduced = [
+        Buffer(section_at[b.lower], section_at[b.upper], size // unit) for b, size in zip(buffers, padded, strict=True)
+    ]
 
     changes = [0] * (sections + 1)
     for lower, upper, size in reduced:

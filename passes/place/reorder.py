@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from random import Random
 
-from .greedy import Layout
-from .problem import Problem
-from .skyline import fill_skyline
+from lowtide.passes.place.greedy import Layout
+from lowtide.passes.place.problem import Problem
+from lowtide.passes.place.skyline import fill_skyline
 
 _SIDESTEP_CHANCE = 0.05  # Keeping a worse order now and then is the way out of a local minimum.
 

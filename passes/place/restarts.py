@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from random import Random
 
-from .backtrack import Backtracker, NoFit
-from .greedy import Layout, preference_orders
-from .problem import Problem
+from lowtide.passes.place.backtrack import Backtracker, NoFit
+from lowtide.passes.place.greedy import Layout, preference_orders
+from lowtide.passes.place.problem import Problem
 
 _STEPS_PER_BUFFER = 5  # The shortest run: enough to place everything and to undo a few mistakes.
 _STEP_GROWTH = 10  # Runs lengthen slowly, so that in time one is long enough for a proof.

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from random import Random
 
-from .greedy import plan_greedy
-from .problem import Problem
-from .reorder import improve_by_reordering
-from .restarts import improve_by_backtracking
+from lowtide.passes.place.greedy import plan_greedy
+from lowtide.passes.place.problem import Problem
+from lowtide.passes.place.reorder import improve_by_reordering
+from lowtide.passes.place.restarts import improve_by_backtracking
 
 # One run of branch and bound takes quadratic time. Above this it would seldom finish, while a skyline still does.
 MAX_BUFFERS_TO_BACKTRACK = 2500

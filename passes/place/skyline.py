@@ -11,7 +11,7 @@ from math import inf
 from operator import or_
 from time import monotonic
 
-from .problem import Problem
+from lowtide.passes.place.problem import Problem
 
 _MAX_MASKS = 2048  # A mask for every section would take quadratic memory.
 

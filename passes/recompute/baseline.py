@@ -10,6 +10,7 @@ from lowtide.passes.context import Context
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import ops_to_repeat
 from lowtide.passes.recompute.repeat import with_repeats
+from lowtide.passes.recompute.stable import stability
 
 
 def partitioned(graph: Graph, context: Context) -> Graph:
@@ -19,7 +20,8 @@ def partitioned(graph: Graph, context: Context) -> Graph:
         return graph
     graph, boundary = with_boundary(graph, context.model)
     if checkpointed:
-        graph = with_repeats(graph, boundary, {op for op in graph.ops[:boundary] if _can_repeat(graph, op)})
+        marked = filter(_is_checkpointed_call, graph.ops[:boundary])
+        graph = with_repeats(graph, boundary, set(filter(stability(graph, boundary), marked)))
         graph, boundary = with_boundary(graph.but(ops=[_unmarked(op) for op in graph.ops]), context.model)
     fuses = context.options.executor == "inductor"
     stored = _read_by_library_calls(graph, boundary)
@@ -31,9 +33,8 @@ def partitioned(graph: Graph, context: Context) -> Graph:
     return with_repeats(graph, boundary, ops_to_repeat(graph, boundary, price))
 
 
-def _can_repeat(graph: Graph, op: Op) -> bool:
-    touches_written = any(graph.root(value) in graph.written for value in (*op.operands, *op.values))
-    return op.checkpointed and isinstance(op.target, OpOverload) and not op.is_view and not touches_written
+def _is_checkpointed_call(op: Op) -> bool:
+    return op.checkpointed and isinstance(op.target, OpOverload) and not op.is_view
 
 
 def _unmarked(op: Op) -> Op:

@@ -10,6 +10,7 @@ from networkx.algorithms.flow import boykov_kolmogorov
 
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.passes.recompute.stable import stability
 
 # The price of repeating an op, in bytes; None forbids it.
 Price = Callable[[Op], "int | None"]
@@ -49,7 +50,7 @@ def ops_to_repeat(graph: Graph, boundary: int, price: Price) -> set[Op]:
 class _Sources:
     def __init__(self, graph: Graph, boundary: int, needed: set[Value], price: Price) -> None:
         self.graph, self.needed, self.price = graph, needed, price
-        cut = graph.ops[boundary]
+        self.is_stable, cut = stability(graph, boundary), graph.ops[boundary]
         self.handed_out = set(map(graph.root, cut.operands if cut.target is CUT else ()))
         self.returned = set(map(graph.root, graph.returned))
 
@@ -61,10 +62,8 @@ class _Sources:
         return 0 if root in self.returned else self.graph.nbytes(value) + 1
 
     def repeating(self, op: Op) -> int | None:
-        written = self.graph.written
-        if op.writes or any(self.graph.root(value) in written for value in (*op.operands, *op.values)):
-            return None
-        return self.price(op) if all(value.dtype for value in (*op.operands, *op.values)) else None
+        can_repeat = self.is_stable(op) and all(value.dtype for value in (*op.operands, *op.values))
+        return self.price(op) if can_repeat else None
 
 
 def _sink_side(capacities: dict[tuple[object, object], int | None]) -> list[object]:

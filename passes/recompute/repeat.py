@@ -54,8 +54,8 @@ def _missing(
     pending, seen = list(read), set()
     while pending:
         value = pending.pop()
-        if value not in renamed and graph.producer.get(graph.base(value)) in repeated:
-            if (op := graph.producer[value]) not in seen:
-                seen.add(op)
-                pending += op.operands
-                yield op
+        is_missing = value not in renamed and graph.producer.get(graph.base(value)) in repeated
+        if is_missing and (op := graph.producer[value]) not in seen:
+            seen.add(op)
+            pending += op.operands
+            yield op

@@ -9,7 +9,9 @@ from functools import partial
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.ir import Graph, Op
-from lowtide.graph.kinds import is_heavy
+from lowtide.graph.kinds import is_heavy, is_inlinable
+from lowtide.model.cost import arithmetic_seconds
+from lowtide.model.estimate import Model
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.objective import EXCHANGE_RATE
 from lowtide.passes.recompute.boundary import with_boundary
@@ -18,27 +20,45 @@ from lowtide.passes.recompute.repeat import with_repeats
 from lowtide.report.record import Rewrite
 
 # Percents of the peak that one percent of time must save. Each gives one cut.
-_RATES = (EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
+_RATES = (4 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
 _WORTHWHILE = 0.02
 
 
 def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     if not candidate.estimate.ops:
         return
-    estimate, budget = candidate.estimate, context.options.budget
+    estimate = candidate.estimate
     graph, boundary = with_boundary(candidate.graph, context.model)
-    if sum(map(graph.nbytes, needed_later(graph, boundary))) < _WORTHWHILE * estimate.peak:
-        return
-    times = {op: context.model.costs.seconds_alone(op) for op in graph.ops[:boundary] if _can_repeat(op)}
+    saved, worthwhile = _saved(graph, boundary, set()), _WORTHWHILE * estimate.peak
+    times = _seconds_to_repeat(graph, boundary, context.model)
     earlier: set[Op] = set()
-    for rate in _RATES if budget else _RATES[:1]:
+    for rate in _RATES:
+        if saved < worthwhile:
+            return
         worth = rate * estimate.peak / estimate.seconds  # bytes per second
         prices = {op: int(time * worth) for op, time in times.items()}
         repeated = ops_to_repeat(graph, boundary, prices.get)
-        if added := sorted(repeated - earlier, key=graph.position.__getitem__):
+        if saved - (fewer := _saved(graph, boundary, repeated)) >= worthwhile / 4:
+            added = sorted(repeated - earlier, key=graph.position.__getitem__)
             partly = partial(_in_the_first_layers, graph, boundary, earlier, added)
             yield replace(_proposal(graph, boundary, repeated), partly=partly)
-        earlier = repeated
+            earlier, saved = repeated, fewer
+
+
+def _seconds_to_repeat(graph: Graph, boundary: int, model: Model) -> dict[Op, float]:
+    """Generated code runs a pointwise op inside its reader, unless that is a library call."""
+    stored = {graph.base(value) for op in graph.ops if is_heavy(op) for value in op.operands}
+    times = {}
+    for op in filter(_can_repeat, graph.ops[:boundary]):
+        is_fused = model.executor == "inductor" and is_inlinable(op) and op.result not in stored
+        times[op] = arithmetic_seconds(op, graph.sizes) if is_fused else model.costs.seconds_alone(op)
+    return times
+
+
+def _saved(graph: Graph, boundary: int, repeated: set[Op]) -> int:
+    """The bytes that cross the boundary."""
+    read = {*needed_later(graph, boundary), *(graph.base(value) for op in repeated for value in op.operands)}
+    return sum(graph.nbytes(x) for x in read if x in graph.producer and graph.producer[x] not in repeated)
 
 
 def _in_the_first_layers(graph: Graph, boundary: int, earlier: set[Op], added: list[Op], share: float) -> Proposal:

@@ -89,6 +89,6 @@ def _within(rows: Tensor, start: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return torch.where(inside, local, 0), inside
 
 
-def _in_shard(indices: list[Tensor], local: Tensor, split: Split) -> list[Tensor]:
+def _in_shard(indices: list[Tensor], local: Tensor, split: Split) -> list[Tensor | None]:
     zeros = torch.zeros_like(local)
     return [local if dim == split.dim else zeros if dim in split.dims else x for dim, x in enumerate(indices)]

@@ -76,7 +76,7 @@ def _definitions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-def _mean(x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype or x.dtype, torch.float32))
     return (total / (x.numel() // total.numel())).to(dtype or x.dtype)
 

@@ -87,7 +87,7 @@ def _matching(shape: Shape, labels: Sequence[Hashable], sizes: dict[Hashable, ob
 
 
 def _place_reshape(op: Op, index: int, split: Split) -> Placement | None:
-    """Each run of neighbouring split dimensions must start and end at the edges of dimensions in the other shape too."""
+    """Each run of neighbouring split dimensions must start and end at the edges of dimensions in the other shape."""
     other = (op.result if index == 0 else op.args[0]).shape
     edges = [product(other[:dim]) for dim in range(len(other) + 1)]
     dims: list[int] = []

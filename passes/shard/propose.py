@@ -21,7 +21,9 @@ aten = torch.ops.aten
 
 # Shares of the peak: what sharding must be able to free, and what is worth a refusal.
 _WORTHWHILE, _NOTABLE = 0.03, 0.1
-_KINDS_TRIED = 2
+_KINDS_TRIED, _KINDS_PROPOSED = 4, 2
+# Along a residual stream each loop would repeat all the layers before it. An op may run this often, on average.
+_MOST_RUNS = 4
 
 
 def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -32,10 +34,13 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     for value, nbytes in live.items():
         if can_seed(candidate.graph, value) and not _feeds_a_loop(candidate.graph, value):
             kinds[value.numel] += nbytes
+    fruitful = 0
     for numel, nbytes in kinds.most_common(_KINDS_TRIED):
-        if nbytes >= _WORTHWHILE * estimate.peak:
+        if nbytes >= _WORTHWHILE * estimate.peak and fruitful < _KINDS_PROPOSED:
             kind = [value for value in live if value.numel == numel and can_seed(candidate.graph, value)]
-            yield from _proposals(candidate, kind, context)
+            proposals = list(_proposals(candidate, kind, context))
+            fruitful += bool(proposals)
+            yield from proposals
 
 
 def shard_losses(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -85,7 +90,8 @@ def _proposals(
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(graph.nbytes(value) for value in kind if attempt.dissolves(value))
-        if attempt.stages and freed >= (1 if forced else _WORTHWHILE * peak):
+        is_quadratic = sum(len(stage.ops) for stage in attempt.stages) > _MOST_RUNS * len(attempt.region.placements)
+        if attempt.stages and freed >= (1 if forced else _WORTHWHILE * peak) and (forced or not is_quadratic):
             yield from _variants(attempt, seed, context)
     if forced or (is_notable and graph.nbytes(seed) > largest_input):
         _explain_obstacle(attempts[0], context)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -153,7 +154,7 @@ def _index(op: Op) -> Signature | None:
     rank = max(index.rank for index in tensors)
     picked = [("picked", dim) for dim in range(rank)]
     labels = _all_but(source, *(dim for dim, index in enumerate(indices) if index is not None))
-    operands = [labels, *(picked[rank - index.rank :] for index in tensors)]
+    operands: list[Any] = [labels, *(picked[rank - index.rank :] for index in tensors)]
     return Signature(operands, [_indexed_labels(labels, picked)], broadcasts=True)
 
 
@@ -165,7 +166,8 @@ def _index_put(op: Op) -> Signature | None:
         return None
     labels = _all_but(base, *(dim for dim, index in enumerate(indices) if index is not None))
     written = _indexed_labels(labels, [None] * max(index.rank for index in tensors))
-    operands = [labels, *([None] * index.rank for index in tensors), written[max(0, len(written) - values.rank) :]]
+    of_values = written[max(0, len(written) - values.rank) :]
+    operands: list[Any] = [labels, *([None] * index.rank for index in tensors), of_values]
     return Signature(operands, [labels], broadcasts=True) if values.rank <= len(written) else None
 
 

@@ -1,0 +1,22 @@
+"""Which forward ops would give the same result if they ran again in backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lowtide.graph.ir import Graph, Op
+
+
+def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
+    """A whole step writes its weights, but only once backward is over: until then they are as forward read them."""
+    inputs = set(graph.inputs)
+    later = enumerate(graph.ops[boundary:], boundary)
+    end = next((index for index, op in later if inputs.intersection(map(graph.root, op.writes))), len(graph.ops))
+    changed = (graph.written - inputs) | {graph.root(value) for op in graph.ops[:end] for value in op.writes}
+    read_too_late = {graph.base(value) for op in graph.ops[end:] if not op.is_view for value in op.operands}
+
+    def is_stable(op: Op) -> bool:
+        touched = map(graph.root, (*op.operands, *op.values))
+        return changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
+
+    return is_stable
