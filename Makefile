@@ -5,6 +5,8 @@ TORCH ?= 2.13.0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
+# Tests spend their time tracing, on one core each. Idle OpenMP threads must sleep, or they starve the other worker.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
@@ -16,10 +18,10 @@ demo: $(PACKAGE_READY)
 	$(BIN)/lowtide demo --model distilbert/distilgpt2 $(ARGS)
 
 test: $(TOOLS_READY)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(TOOLS_READY)
-	$(BIN)/pytest tests/integration $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(TOOLS_READY)
 	$(BIN)/ruff check .

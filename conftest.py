@@ -1,9 +1,18 @@
 import pytest
 import torch
 
+from golden.table import table
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler_and_seed():
     """No test inherits another's compiled code, recompilation count or random state."""
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")]
+    if rows := [row for report in reports for name, row in report.user_properties if name == "golden"]:
+        terminalreporter.section("golden cases: peak above weights, state and inputs")
+        terminalreporter.write_line(table(sorted(rows, key=lambda row: (row["case"], row["executor"]))))

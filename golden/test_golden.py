@@ -3,7 +3,7 @@ import pytest
 from golden import records
 from golden.cases import CASES
 from golden.checks import failures
-from golden.observe import EXECUTORS, Observer
+from golden.observe import Observer
 from golden.table import row
 
 
@@ -12,12 +12,12 @@ def observer(request):
     return Observer(CASES[request.param])
 
 
-@pytest.mark.parametrize("executor", EXECUTORS)
-def test_case(observer, executor, table_rows):
+@pytest.mark.parametrize("executor", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_case(observer, executor, record_property):
     case = observer.case
     seen, record = observer.observe(executor), records.load(case)
     problems = failures(case, seen, record)
-    table_rows.append(row(case, seen, record, failed=bool(problems)))
+    record_property("golden", row(case, seen, record, failed=bool(problems)))
     if problems:
         pytest.fail("\n".join([*problems, "", seen.explanation]), pytrace=False)
 
