@@ -177,3 +177,12 @@ def test_a_call_that_runs_no_graph():
     assert "No graph ran" in str(empty)
     assert "No graph ran" in empty.to_html()
     assert empty.to_dict()["graphs"] == 0
+
+
+def test_a_whole_steps_gradient_has_the_module_that_it_belongs_to():
+    model, *batch = head_call(rows=4)
+    report = lowtide.explain(whole_step(model, disable=["schedule", "reuse"])[0], *batch)
+    made = [value for op in report.plans[0].graph.ops if op.name == "mm" for value in op.values]
+    gradient = next(value for value in made if value.numel == model.head.weight.numel())
+    assert gradient.origin.module.endswith("head")
+    assert "F.cross_entropy" in gradient.origin.code

@@ -24,6 +24,7 @@ from lowtide.compat.decompositions import reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals
 from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
+from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
 from lowtide.errors import survive, warn_once
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.ir import Value
@@ -78,9 +79,10 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     generates = options.executor == "inductor"
     decompositions = _for_generated_code() if generates else reduced_losses()
-    with traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
+    with numbering_backward_ops(module), traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
         if traced.obstacle:
             raise UnsupportedGraphError(traced.obstacle)
+        copy_forward_origins(traced.module)
         if generates:
             traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
         returns = traced.returns if traced.needs_autograd else None

@@ -12,7 +12,7 @@ from torch import fx
 from lowtide.graph.ir import Origin
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?!File ")(?P<code>[^\n]*))?')
-_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 _PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|__closure__\[\d+\]\.cell_contents\.?|_modules\['|'\]")
 
 
@@ -28,11 +28,18 @@ def origin_of(node: fx.Node) -> Origin:
 def _origin(stack_trace: str, module_path: str, backward: bool) -> Origin:
     module = _PATH_NOISE.sub("", module_path)
     frames = list(_FRAME.finditer(stack_trace))
-    frames = [frame for frame in frames if not frame["file"].startswith(_NOT_THE_USERS)] or frames
+    frames = [frame for frame in frames if is_the_users(frame["file"])] or frames
     if not frames:
         return Origin(module=module, backward=backward)
     frame = frames[-1]
     return Origin(f"{short_path(frame['file'])}:{frame['line']}", (frame["code"] or "").strip(), module, backward)
+
+
+def is_the_users(file: str) -> bool:
+    """The demo's model stands for a user's."""
+    return not file.startswith(("<lowtide", "<frozen", "<eval_with_key", _TORCH, _OURS)) or file.startswith(
+        f"{_OURS}demo{os.sep}"
+    )
 
 
 def short_path(file: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,13 +11,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowtide.capture.origins import short_path
+from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dataless import answering_reads, as_fake, gpu_attention, in_mode_of
 from lowtide.model.devices import as_if_on_gpu
 from lowtide.report.record import Refusal, note_refusal
-
-_NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
 
 
 @contextmanager
@@ -39,7 +36,7 @@ def without_data(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> 
 def _guess(tensor: Tensor) -> bool | float:
     guess = False if tensor.dtype is torch.bool else 1.0 if tensor.is_floating_point() else 1
     frames = takewhile(lambda frame: frame.name != "explain", reversed(traceback.extract_stack()))
-    frame = next((frame for frame in frames if not frame.filename.startswith(("<", *_NOT_THE_USERS))), None)
+    frame = next((frame for frame in frames if is_the_users(frame.filename)), None)
     source = f"{short_path(frame.filename)}:{frame.lineno}" if frame else ""
     hint = "if the code branches on it, the report is for that branch"
     note_refusal(Refusal("data", f"a tensor without data was read as {guess}", source, hint))

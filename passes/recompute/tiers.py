@@ -14,6 +14,7 @@ from lowtide.model.cost import arithmetic_seconds
 from lowtide.model.estimate import Model
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.objective import EXCHANGE_RATE
+from lowtide.passes.recompute.anchors import anchors
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import needed_later, ops_to_repeat
 from lowtide.passes.recompute.repeat import with_repeats
@@ -48,8 +49,8 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 def _seconds_to_repeat(graph: Graph, boundary: int, model: Model) -> dict[Op, float]:
     """Generated code runs a pointwise op inside its reader, unless that is a library call."""
     stored = {graph.base(value) for op in graph.ops if is_heavy(op) for value in op.operands}
-    times = {}
-    for op in filter(_can_repeat, graph.ops[:boundary]):
+    times, kept = {}, anchors(graph, boundary)
+    for op in (op for op in graph.ops[:boundary] if _can_repeat(op) and op not in kept):
         is_fused = model.executor == "inductor" and is_inlinable(op) and op.result not in stored
         times[op] = arithmetic_seconds(op, graph.sizes) if is_fused else model.costs.seconds_alone(op)
     return times

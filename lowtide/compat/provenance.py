@@ -1,0 +1,51 @@
+"""Tying the ops of a traced `backward()` to the forward calls that they differentiate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx import traceback
+from torch.utils._pytree import tree_leaves
+
+_COPIED = ("stack_trace", "nn_module_stack")
+
+
+@contextmanager
+def numbering_backward_ops(module: fx.GraphModule) -> Iterator[None]:
+    """Traced in here, each such op gets the sequence number of its autograd node, as under AOTAutograd's backward."""
+    added = []
+    for node in module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        with module.graph.inserting_before(node):
+            added.append(module.graph.call_function(_number_nodes, (node.args[:1], node.kwargs.get("outputs"))))
+    try:
+        yield
+    finally:
+        for node in added:
+            module.graph.erase_node(node)
+
+
+def copy_forward_origins(module: fx.GraphModule) -> None:
+    first: dict[int, fx.Node] = {}
+    for node in module.graph.nodes:
+        if "seq_nr" in node.meta and (origin := first.setdefault(node.meta["seq_nr"], node)) is not node:
+            is_unattributed = node.meta.get("autograd_backward") and "fwd_nn_module_stack" not in node.meta
+            node.meta.update({key: origin.meta[key] for key in _COPIED if is_unattributed and key in origin.meta})
+
+
+def _number_nodes(*outputs: Any) -> None:
+    pending, seen = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, Tensor)], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_prehook(partial(_enter, node._sequence_nr()))
+            node.register_hook(lambda *_: traceback.reset_grad_fn_seq_nr())
+            pending += (following for following, _ in node.next_functions)
+
+
+def _enter(number: int, gradients: Any) -> None:
+    traceback.set_grad_fn_seq_nr(number)

@@ -1,0 +1,40 @@
+"""Values that are always saved, so that no chain of repeated ops runs through the whole network.
+
+Along a residual stream, repeating the last layer would repeat all the others first, and hold their results. With n
+activations' worth to save, about sqrt(n) anchors keep both themselves and the stretches between them small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from itertools import accumulate
+
+from lowtide.graph.ir import Graph, Op
+from lowtide.passes.recompute.cut import needed_later
+
+
+def anchors(graph: Graph, boundary: int) -> set[Op]:
+    forward = [op for op in graph.ops[:boundary] if not op.is_view]
+    made = {value: index for index, op in enumerate(forward) for value in op.values}
+    last_read = {graph.base(value): index for index, op in enumerate(forward) for value in op.operands}
+    spans = {value: (index, last_read[value]) for value, index in made.items() if value in last_read}
+    live_changes, saved_changes = [0] * len(forward), [0] * len(forward)
+    for value, (first, last) in spans.items():
+        live_changes[first] += graph.nbytes(value)
+        live_changes[last] -= graph.nbytes(value)
+    for value in needed_later(graph, boundary):
+        saved_changes[made[value]] += graph.nbytes(value)
+    crossing, saved = list(accumulate(live_changes)), list(accumulate(saved_changes))
+    if not any(saved):
+        return set()
+    # A narrow place, weighted by the bytes saved there so that scalar ops at either end do not count.
+    widths = sorted(
+        width for width, nbytes in zip(crossing, saved_changes, strict=True) if nbytes * len(forward) > saved[-1]
+    )
+    stretches = round(math.sqrt(saved[-1] / max(1, widths[len(widths) // 10]))) if widths else 1
+    around: dict[int, list[int]] = defaultdict(list)
+    for index, nbytes in enumerate(saved):
+        around[round(stretches * nbytes / saved[-1])].append(index)
+    places = [min(each, key=crossing.__getitem__) for number, each in around.items() if 0 < number < stretches]
+    return {forward[first] for first, last in spans.values() if any(first <= place < last for place in places)}
