@@ -26,7 +26,8 @@ class Stage:
     """A `forced` stage runs only under `shard_size`, and then its proposals replace the candidates before it.
 
     The proposal of a `required` stage is taken whatever it costs, since an option asked for it. Those of a
-    `ladder` are slower and slower, so the search stops climbing where that no longer pays.
+    `ladder` are slower and slower, so the search stops climbing where that no longer pays. An `enabling` stage
+    may raise the peak a little, for a later stage to lower it.
     """
 
     rule: str
@@ -34,6 +35,7 @@ class Stage:
     forced: bool = False
     required: bool = False
     ladder: bool = False
+    enabling: bool = False
 
     def applies(self, options: Options) -> bool:
         return options.allows(self.rule) and not (self.forced and options.shard_size is None)
@@ -44,7 +46,7 @@ EARLY: tuple[Stage, ...] = (
     Stage("fold_gradient", everywhere("fold_gradient", fold_gradient)),
     Stage("fold_broadcast", everywhere("fold_broadcast", fold_broadcast)),
     Stage("contract", everywhere("contract", contract)),
-    Stage("defer_output", defer_output),
+    Stage("defer_output", defer_output, enabling=True),
 )
 
 # Trades of time for memory. Every proposal joins the pool that the budget chooses from.

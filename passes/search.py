@@ -30,6 +30,8 @@ MOST_OPS = 200_000
 _FREE = 1.02
 # By default, a graph that works in less is not worth the search.
 _TINY_BYTES = 256 << 10
+# The share of the working memory that an enabling stage may add.
+_ADVANCE = 0.25
 _BISECTIONS = 4
 _CLEARLY_MORE = 1.05
 
@@ -99,7 +101,8 @@ class _Search:
         self.tried: set[tuple[Pass, Candidate]] = set()
 
     def run(self) -> Plan:
-        pool = self._settings(self._start())
+        start = self._start()
+        pool = self._settings(start)
         budget = self.options.budget
         fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
         fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
@@ -108,6 +111,8 @@ class _Search:
         )
         for stage in () if fits or is_tiny else BRANCHING:
             pool = self._branch(stage, pool)
+        if start.estimate.peak > self.unrewritten.estimate.peak and self.options.shard_size is None:
+            pool += self._settings(self.unrewritten)
         chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
         graph = chosen.applied_to(chosen.candidate.graph)
         best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
@@ -168,7 +173,8 @@ class _Search:
         if rewritten is plain:
             return self.unrewritten
         start = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
-        if start.estimate.peak > self.unrewritten.estimate.peak:
+        rise = max(0, rewritten.estimate.peak - plain.estimate.peak)  # an enabling stage's
+        if start.estimate.peak > self.unrewritten.estimate.peak + rise:
             return self.unrewritten
         return self._credited(start, rewritten.rewrites[-1].rule)
 
@@ -215,7 +221,8 @@ class _Search:
         for proposed in self._proposals(stage, candidate):
             new = proposed.estimate
             is_timely = new.seconds <= old.seconds * _FREE
-            if stage.required or (new.peak <= old.peak and (is_timely or self._pays(new, old))):
+            most = old.peak + stage.enabling * _ADVANCE * old.working
+            if stage.required or (new.peak <= most and (is_timely or self._pays(new, old))):
                 return proposed
         return candidate
 

@@ -152,3 +152,21 @@ def test_reading_after_a_graph_break(data):
 def test_logits_alone_are_computed_at_once(data):
     model = lowtide.apply_passes(nn.Linear(WIDTH, VOCAB), executor="aten")
     assert type(model(data[0])) is torch.Tensor
+
+
+def test_evaluation_does_not_keep_them_either():
+    class Scored(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(16, 2000)
+
+        def forward(self, x, target):
+            logits = self.head(x.tanh())
+            return F.cross_entropy(logits, target), logits
+
+    model, batch = Scored(), (torch.randn(2000, 16), torch.randint(2000, (2000,)))
+    with torch.no_grad():
+        expected = model(*batch)
+        lowtide.apply_passes(model, executor="aten", strict=True)
+        torch.testing.assert_close([each + 0 for each in model(*batch)], list(expected))
+        assert working_bytes(lambda: model(*batch)) < expected[1].nbytes / 2

@@ -26,7 +26,7 @@ def origin_of(node: fx.Node) -> Origin:
 
 @lru_cache(maxsize=4096)
 def _origin(stack_trace: str, module_path: str, backward: bool) -> Origin:
-    module = _PATH_NOISE.sub("", module_path)
+    module = _PATH_NOISE.sub("", module_path.replace("__dict__['_modules']", "_modules"))
     frames = list(_FRAME.finditer(stack_trace))
     frames = [frame for frame in frames if is_the_users(frame["file"])] or frames
     if not frames:
