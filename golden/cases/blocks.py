@@ -20,3 +20,10 @@ class WideBlock(nn.Module):
 def wide_mlp(scale):
     x = torch.randn(2, 2501 * scale, 32, requires_grad=True)
     return Workload(WideBlock(32, 1536), (x, torch.randn_like(x)))
+
+
+@case()
+def too_small_to_gain(scale):
+    """Nothing should fire, and its step time is lowtide's overhead."""
+    x = torch.randn(16 * scale, 32)
+    return Workload(WideBlock(32, 64), (x, torch.randn_like(x)))

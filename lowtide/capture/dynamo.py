@@ -13,7 +13,7 @@ import torch
 from lowtide.capture.backend import Backend
 from lowtide.capture.overrides import running_eagerly
 from lowtide.capture.second_order import REASON, SecondOrderError
-from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running, settings_patcher
+from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running
 from lowtide.compat.steps import tracing_backward
 from lowtide.compat.steps.loops import noting_breaks_in_loops
 from lowtide.errors import survive
@@ -27,14 +27,12 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
     """With `whole`, a graph break is an error."""
     entry = _own_entry(function)
     compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
-    apply_settings = settings_patcher()
     given_up: dict[str, str] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
-        restore = apply_settings()
         try:
             with tracing_backward(), noting_breaks_in_loops(given_up):
                 return compiled(*args, **kwargs)
@@ -48,7 +46,6 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
                 raise
             failure = error
         finally:
-            restore()
             _note_loops(given_up)
         with running_eagerly():
             result = function(*args, **kwargs)  # if the fault is the user's, this raises it as eager does

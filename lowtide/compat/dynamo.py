@@ -1,40 +1,20 @@
-"""Dynamo's settings, and what it knows about a graph."""
+"""What Dynamo knows about a graph, and about its own errors."""
 
 from __future__ import annotations
 
-import logging
+import os
 import traceback
-from collections.abc import Callable
 from itertools import takewhile
 from types import CodeType
 from typing import Any
 
 from torch import fx
-from torch._dynamo import config
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from lowtide.compat.recurrent import BETWEEN_GRAPHS
-
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
-
-# Each shape, mode and set of options is one compilation, and past the limit Dynamo runs the code eagerly.
-_RECOMPILE_LIMIT = 64
-
-
-def settings_patcher() -> Callable[[], Callable[[], None]]:
-    """A quick function that applies our settings and returns the function that takes them back."""
-    # transformers adds these to every logger, and calls one between the head and the loss.
-    notices = {getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)}
-    settings: dict[str, Any] = {
-        "trace_autograd_ops": True,
-        "allow_rnn": config.allow_rnn or BETWEEN_GRAPHS,
-        "optimize_ddp": False,  # it would split the graph at every bucket
-        "recompile_limit": max(config.recompile_limit, _RECOMPILE_LIMIT),
-        "ignore_logging_functions": config.ignore_logging_functions | notices,
-    }
-    return config._make_closure_patcher(**settings)  # type: ignore[attr-defined]
+_INTERCEPTOR = os.path.join("steps", "intercept.py")
 
 
 def failed_before_running(error: Exception) -> bool:
@@ -42,7 +22,7 @@ def failed_before_running(error: Exception) -> bool:
     if not isinstance(error, (TorchRuntimeError, InternalTorchDynamoError)):
         return False
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]
-    before_tracing = takewhile(lambda file: not file.endswith("convert_frame.py"), files)
+    before_tracing = takewhile(lambda file: not file.endswith(("convert_frame.py", _INTERCEPTOR)), files)
     return all(file.endswith("eval_frame.py") for file in before_tracing)
 
 

@@ -44,8 +44,8 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     for part in parts:
         if isinstance(part, Segment):
             steps += views_for(graph, part.inputs, defined)
-            run: Runnable = kernels_for(part, donated[part], options.strict)
-            run = segment_in_arena(site_of(part), run) if options.arena else run
+            kernels = kernels_for(part, donated[part], options.strict)
+            run = segment_in_arena(site_of(part), kernels.asking_the_arena()) if options.arena else kernels
             steps.append(Step(run, part.inputs, part.outputs))
         elif not is_fence(part):
             steps += [*views_for(graph, part.operands, defined), _step(part, options, graph.sizes)]

@@ -73,12 +73,21 @@ class Kernels:
         shapes = [value.shape for value in segment.inputs]
         self._symbols = sorted(symbols_in(leaves([shapes, [(op.args, op.kwargs) for op in segment.ops]])), key=str)
         self._variants: list[_Variant] = []
+        self._generated: list[Any] = []
+        self._in_arena = False
         self._chosen: dict[Any, tuple[_Variant, Sizes]] = {}
 
     def __call__(self, inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
         key = tuple([sizes[symbol] for symbol in self._symbols]), tuple(map(Tensor.stride, inputs))
         variant, bound = self._chosen.get(key) or self._choose(key)
         return variant.run(inputs, bound)
+
+    def asking_the_arena(self) -> Kernels:
+        """From now on each allocation goes by the arena, if one is serving. That costs every caller a little time."""
+        self._in_arena = True
+        for generated in self._generated:
+            ask_first(generated, next_slot)
+        return self
 
     def footprint(self, strides: Sequence[Shape], sizes: Sizes) -> list[Event] | None:
         """What a call would allocate and free, in order. This compiles the segment."""
@@ -137,7 +146,9 @@ class Kernels:
         examples = [*map(scope.number, symbols), *(scope.tensor(x.shape, s, x.dtype, x.device) for x, s in pairs)]
         module = scope.trace(segment, examples, inductor_decompositions())
         generated = compile_kernels(module, examples, scope, [len(symbols) + index for index in self._donated])
-        ask_first(generated, next_slot)
+        self._generated.append(generated)
+        if self._in_arena:
+            ask_first(generated, next_slot)
 
         is_built = cache(lambda: self._wait_for(generated))
         in_aten = cache(self._code.compile)

@@ -3,7 +3,7 @@
 Each module wraps a few of Dynamo's methods. The wrappers act only on a thread that is inside `tracing_steps()`.
 """
 
-from lowtide.compat.steps import backward, calls, numbers, optimizers, outputs, schedulers  # noqa: F401  (they register wrappers)
+from lowtide.compat.steps import backward, calls, numbers, optimizers, outputs, schedulers, settings  # noqa: F401
 from lowtide.compat.steps.intercept import UntraceableError, as_one_graph, tracing_backward, tracing_steps
 
 __all__ = ["UntraceableError", "as_one_graph", "tracing_backward", "tracing_steps"]
