@@ -24,6 +24,7 @@ aten = torch.ops.aten
 
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 _SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
+_MASKED_SCATTER = aten._unsafe_masked_index_put_accumulate.default
 # A term must be this share of the working memory. Each site ends a generated segment, and BLAS adds a thin product
 # into its accumulator one rank at a time, which rounds more than eager's separate sums do.
 _WORTHWHILE = 0.03
@@ -83,17 +84,23 @@ class _Sites:
         return [op]
 
     def _add_rows(self, builder: Builder, total: Value, maker: Op) -> Value | None:
+        mask, skipped = None, -1
         if maker.target is aten.embedding_dense_backward.default and not maker.named["scale_grad_by_freq"]:
-            values, rows, skipped = maker.args[0], maker.args[1], maker.named["padding_idx"]
+            values, indices, skipped = maker.args[0], [maker.args[1]], maker.named["padding_idx"]
         elif maker.target in _SCATTERS and maker.named["accumulate"] and is_zeros(self.graph, maker.args[0]):
-            (rows, *others), values, skipped = maker.args[1], maker.args[2], -1
-            if others or rows is None or rows.dtype is torch.bool or values.shape != (*rows.shape, *total.shape[1:]):
-                return None
+            _, indices, values = maker.args[:3]
+        elif maker.target is _MASKED_SCATTER and is_zeros(self.graph, maker.args[0]):
+            _, mask, indices, values = maker.args
         else:
+            return None
+        rows, *others = indices
+        if others or rows is None or rows.dtype is torch.bool or values.shape != (*rows.shape, *total.shape[1:]):
             return None
         if total.rank != 2 or 2 * self.graph.nbytes(values) > self.graph.nbytes(maker.result):
             return None
-        return builder.trace(_scatter_rows, total, rows, values, skipped, is_low_precision(total))
+        if mask is not None and mask.shape != (*rows.shape, 1):
+            return None
+        return builder.trace(_scatter_rows, total, rows, values, mask, skipped, is_low_precision(total))
 
 
 def _add_product(builder: Builder, total: Value, term: Value, product: Op, views: list[Op]) -> Value | None:
@@ -123,7 +130,11 @@ def _inverse(view: Op, value: Value) -> tuple[object, ...]:
     return view.target, value, *view.args[1:]
 
 
-def _scatter_rows(total: Tensor, rows: Tensor, values: Tensor, skipped: int, rounds: bool) -> Tensor:
+def _scatter_rows(
+    total: Tensor, rows: Tensor, values: Tensor, mask: Tensor | None, skipped: int, rounds: bool
+) -> Tensor:
+    if mask is not None:  # a row that it leaves out may be out of range
+        rows, values = torch.where(mask.squeeze(-1), rows, 0), torch.where(mask, values, 0)
     rows, values = rows.reshape(-1).long(), values.reshape(-1, total.shape[1])
     if skipped >= 0:
         values = torch.where((rows == skipped).unsqueeze(1), 0, values)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from lowtide.graph.intrinsics import OnDemand
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.kinds import is_heavy
 
 
 def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
@@ -14,9 +16,13 @@ def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
     end = next((index for index, op in later if inputs.intersection(map(graph.root, op.writes))), len(graph.ops))
     changed = (graph.written - inputs) | {graph.root(value) for op in graph.ops[:end] for value in op.writes}
     read_too_late = {graph.base(value) for op in graph.ops[end:] if not op.is_view for value in op.operands}
+    # A generated kernel that reads a weight sets off the copy that an output on demand holds of it.
+    deferred = [op for op in graph.ops if isinstance(op.target, OnDemand)]
+    snapshotted = inputs & {graph.root(op.args[index]) for op in deferred for index in op.target.exposed}
 
     def is_stable(op: Op) -> bool:
-        touched = map(graph.root, (*op.operands, *op.values))
-        return changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
+        touched = set(map(graph.root, (*op.operands, *op.values)))
+        is_free = is_heavy(op) or snapshotted.isdisjoint(touched)
+        return is_free and changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
 
     return is_stable

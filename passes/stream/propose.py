@@ -36,7 +36,7 @@ def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         freed, deferred = _without_waiting(terms, ends, context)
         waiting = {freed.graph.root(x) for op in _blocked(freed) for x in op.operands if freed.of(x) in freed.members}
         if sum(map(graph.nbytes, waiting)) > _STILL_WAITING * sum(held.values()):
-            coupled = coupled or freed
+            coupled = coupled or (None if _are_gradients(freed, ends) else freed)
             continue
         yield from _proposals(freed, ends, deferred, context)
         return
@@ -92,6 +92,12 @@ def _blocked(terms: Terms) -> list[Op]:
     returned = set(map(graph.base, graph.returned))
     waiting = [op for op in terms.waiting if not is_plain_add(op) and not (op.name == "mul" and op.result in returned)]
     return [op for op in waiting if any(terms.of(x) not in (None, LATE) and _is_activation(x) for x in op.operands)]
+
+
+def _are_gradients(terms: Terms, ends: Sequence[Value]) -> bool:
+    """As are the terms of a global norm: what waits for them is an update, which is the scheduler's to explain."""
+    follow_backward = any(op.origin.backward for op in terms.graph.ancestors(ends[:1]))
+    return follow_backward and not any(op.origin.backward for op in _blocked(terms))
 
 
 def _is_activation(value: Value) -> bool:
