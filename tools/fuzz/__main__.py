@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 import warnings
 from collections import Counter
@@ -21,6 +22,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the first program; each next one adds 1")
     parser.add_argument("--count", type=int, default=200, help="how many programs to run")
     parser.add_argument("--inductor", type=int, default=50, metavar="N", help="for seeds divisible by N; 0 for none")
+    parser.add_argument("--brief", action="store_true", help="one call, on two batches at most: much quicker")
     parser.add_argument("--no-shrink", action="store_true", help="show failing programs as they were generated")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write failing programs here, not to the screen")
     args = parser.parse_args()
@@ -29,12 +31,14 @@ def main() -> None:
     if args.save:
         args.save.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # tracing makes objects by the million, and collecting them often is slow
     warnings.simplefilter("ignore", UserWarning)  # such as a variance of one element
 
     failed, rules = [], Counter[str]()
     with progress("fuzzing", args.count) as bar, suppress(KeyboardInterrupt):
         for seed in range(args.seed, args.seed + args.count):
-            program, outcome = run_seed(seed, "inductor" if args.inductor and seed % args.inductor == 0 else "aten")
+            executor = "inductor" if args.inductor and seed % args.inductor == 0 else "aten"
+            program, outcome = run_seed(seed, executor, args.brief)
             rules.update(outcome.rules)
             if outcome.fault:
                 failed.append(seed)

@@ -17,6 +17,7 @@ from torch import Tensor
 import lowtide
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import named_leaves, snapshot, training_state
+from lowtide.report.record import recording
 from tools.fuzz.program import Program
 
 # Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.
@@ -57,8 +58,9 @@ def check(program: Program) -> Outcome:
     torch.compiler.reset()
     try:
         run = _Run(program, dtype, lambda target: lowtide.apply_passes(target, strict=True, **program.options))
-        actual = run.results()
-        rules = run.rules()
+        with recording() as recorded:
+            actual = run.results()
+        rules = frozenset(rewrite.rule for plan, _ in recorded.runs for rewrite in plan.rewrites)
     except Exception as error:
         return Outcome(f"raises {type(error).__name__}", f"{error}\n{traceback.format_exc()}")
     for name in {**eager, **actual}:
@@ -82,8 +84,7 @@ class _Run:
         for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
             tensor.data = converted(tensor)
         self.calls = [[tuple(map(converted, scope["batch"](size))) for size in rows] for rows in program.rows]
-        self.compiles_model = program.compiles_model
-        if self.compiles_model:
+        if program.compiles_model:
             self.model = prepare(self.model)
         else:
             self.step = prepare(self.step)
@@ -97,10 +98,6 @@ class _Run:
             state = {**dict(self.model.named_parameters()), **training_state(self.model, batches)}
             results |= snapshot({f"call{index}": {"returned": returned, "momenta": self.model.momenta, **state}})
         return named_leaves(results) | {"next random number": torch.get_rng_state()}
-
-    def rules(self) -> frozenset[str]:
-        call = (self.model, self.calls[-1]) if self.compiles_model else (self.step, self.model, self.calls[-1])
-        return frozenset(rewrite.rule for rewrite in lowtide.explain(*call).rewrites)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
