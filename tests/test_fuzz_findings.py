@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import lowtide
 from lowtide.execute import driver
@@ -94,3 +95,15 @@ def test_a_clipped_gradient_is_not_left_to_be_computed_on_demand():
 
     gradient, _ = clipped(torch.randn(5, 30), torch.randn(30, 200, requires_grad=True))
     assert type(gradient) is torch.Tensor
+
+
+def test_no_loop_takes_in_a_reader_of_an_accumulator():
+    def gradient(x, soft, labels, weight):
+        logits = (x @ weight).expand(2, -1, -1)
+        hard = F.cross_entropy(logits.flatten(0, 1), labels)
+        loss = logits.square().mean() + F.kl_div(logits.log_softmax(-1), soft, reduction="batchmean") + hard
+        return loss.detach(), torch.autograd.grad(loss, weight)
+
+    args = torch.randn(1, 2), torch.randn(2, 1, 2).softmax(-1), torch.tensor([0, 1]), torch.randn(2, 2).requires_grad_()
+    compiled = lowtide.apply_passes(gradient, executor="aten", budget="min", shard_size=2, strict=True)
+    torch.testing.assert_close(compiled(*args), gradient(*args))

@@ -26,7 +26,8 @@ class Region:
         self.obstacles: dict[Op, Value] = {}
         self._met: set[Value] = set()
         forward = graph.ops[: graph.position[cut]] if graph.written and (cut := cut_of(graph)) else ()
-        self._updated = {graph.root(value) for op in forward for value in op.writes}
+        updated_early = {graph.root(value) for op in forward for value in op.writes}
+        self._changing = updated_early | graph.written.difference(graph.inputs)
         for seed in seeds:
             self._grow(seed, split)
             if split.is_ambiguous:
@@ -70,8 +71,8 @@ class Region:
 
     def _include(self, op: Op, value: Value, split: Split) -> bool:
         graph = self.graph
-        # A later loop would repeat the op, by when a buffer that forward updates has changed.
-        if any(graph.root(x) in graph.written for x in op.values) or self._updated & set(map(graph.root, op.operands)):
+        # In a loop the op would run at another time, when an accumulator or a forward's buffer holds something else.
+        if any(graph.root(x) in graph.written for x in op.values) or self._changing & set(map(graph.root, op.operands)):
             return False
         placement = place(op, [*tensor_arguments(op), *op.values].index(value), split)
         if placement is None:
