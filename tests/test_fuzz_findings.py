@@ -98,12 +98,14 @@ def test_a_clipped_gradient_is_not_left_to_be_computed_on_demand():
 
 
 def test_no_loop_takes_in_a_reader_of_an_accumulator():
-    def gradient(x, soft, labels, weight):
-        logits = (x @ weight).expand(2, -1, -1)
-        hard = F.cross_entropy(logits.flatten(0, 1), labels)
-        loss = logits.square().mean() + F.kl_div(logits.log_softmax(-1), soft, reduction="batchmean") + hard
-        return loss.detach(), torch.autograd.grad(loss, weight)
+    def gradients(x, soft, labels, *weights):
+        logits = F.linear(x @ weights[0], weights[1]).expand(2, 1, 2)
+        hard = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        divergence = F.kl_div(logits.log_softmax(-1), soft.softmax(-1), reduction="batchmean")
+        loss = logits.square().mean() + divergence + hard
+        return loss.detach(), torch.autograd.grad(0.37 * loss, weights)
 
-    args = torch.randn(1, 2), torch.randn(2, 1, 2).softmax(-1), torch.tensor([0, 1]), torch.randn(2, 2).requires_grad_()
-    compiled = lowtide.apply_passes(gradient, executor="aten", budget="min", shard_size=2, strict=True)
-    torch.testing.assert_close(compiled(*args), gradient(*args))
+    weights = [torch.randn(2, 2).double().requires_grad_() for _ in range(2)]
+    args = torch.randn(1, 2).double(), torch.randn(1, 2).double().expand(2, 1, 2), torch.tensor([[0], [1]]), *weights
+    compiled = lowtide.apply_passes(gradients, executor="aten", budget="min", shard_size=2, strict=True)
+    torch.testing.assert_close(compiled(*args), gradients(*args))

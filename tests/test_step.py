@@ -399,8 +399,8 @@ def test_clipping_uses_eagers_own_norm():
     def norm_of(x):
         ((x @ weight).sum() + other).backward()
         norm = torch.nn.utils.clip_grad_norm_([weight, other], 1.0)
-        weight.grad = other.grad = None
-        return norm
+        gradient, weight.grad, other.grad = weight.grad, None, None
+        return norm, gradient
 
     x = torch.rand(1, 2000)
-    assert lowtide.apply_passes(norm_of, strict=True)(x).item() == pytest.approx(norm_of(x).item(), rel=1e-6)
+    torch.testing.assert_close(lowtide.apply_passes(norm_of, strict=True)(x), norm_of(x), rtol=1e-6, atol=0)

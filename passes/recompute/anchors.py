@@ -1,4 +1,4 @@
-"""Values that are always saved, so that no chain of repeated ops runs through the whole network.
+"""Places that no chain of repeated ops may run through.
 
 Along a residual stream, repeating the last layer would repeat all the others first, and hold their results. With n
 activations' worth to save, about sqrt(n) anchors keep both themselves and the stretches between them small.

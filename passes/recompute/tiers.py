@@ -31,14 +31,18 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     estimate = candidate.estimate
     graph, boundary = with_boundary(candidate.graph, context.model)
     saved, worthwhile = _saved(graph, boundary, set()), _WORTHWHILE * estimate.peak
-    times = _seconds_to_repeat(graph, boundary, context.model)
+    times, anchored = _seconds_to_repeat(graph, boundary, context.model), anchors(graph, boundary)
     earlier: set[Op] = set()
     for rate in _RATES:
         if saved < worthwhile:
             return
         worth = rate * estimate.peak / estimate.seconds  # bytes per second
-        prices = {op: int(time * worth) for op, time in times.items()}
-        repeated = ops_to_repeat(graph, boundary, prices.get)
+        while True:
+            repeated = ops_to_repeat(graph, boundary, {op: int(time * worth) for op, time in times.items()}.get)
+            feeding = {graph.producer.get(graph.base(value)) for op in repeated for value in op.operands}
+            if not (links := anchored & repeated & feeding):
+                break
+            times = {op: time for op, time in times.items() if op not in links}
         if saved - (fewer := _saved(graph, boundary, repeated)) >= worthwhile / 4:
             added = sorted(repeated - earlier, key=graph.position.__getitem__)
             partly = partial(_in_the_first_layers, graph, boundary, earlier, added)
@@ -49,8 +53,8 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 def _seconds_to_repeat(graph: Graph, boundary: int, model: Model) -> dict[Op, float]:
     """Generated code runs a pointwise op inside its reader, unless that is a library call."""
     stored = {graph.base(value) for op in graph.ops if is_heavy(op) for value in op.operands}
-    times, kept = {}, anchors(graph, boundary)
-    for op in (op for op in graph.ops[:boundary] if _can_repeat(op) and op not in kept):
+    times = {}
+    for op in filter(_can_repeat, graph.ops[:boundary]):
         is_fused = model.executor == "inductor" and is_inlinable(op) and op.result not in stored
         times[op] = arithmetic_seconds(op, graph.sizes) if is_fused else model.costs.seconds_alone(op)
     return times
