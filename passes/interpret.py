@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from lowtide.compat.schemas import HigherOrderOperator
-from lowtide.graph.ir import Graph, Op
+from lowtide.graph.ir import Graph
 from lowtide.graph.kinds import is_heavy
-from lowtide.graph.segments import Segment, segmented
+from lowtide.graph.segments import Segment, needs_compiling, segmented
 from lowtide.model.estimate import Estimate, Model
 
 # What they may cost in all, as shares of the step's time and of its working memory.
@@ -14,7 +13,8 @@ _TRIES = 4
 
 
 def with_small_segments_interpreted(graph: Graph, estimate: Estimate, model: Model) -> Graph:
-    segments = [part for part in segmented(graph) if isinstance(part, Segment) and not _needs_compiling(part)]
+    segments = [part for part in segmented(graph) if isinstance(part, Segment)]
+    segments = [part for part in segments if not any(map(needs_compiling, part.ops))]
     cost = {part: sum(model.costs.seconds_alone(op) for op in part.ops if not is_heavy(op)) for part in segments}
     chosen, allowance = [], _TIME * estimate.seconds
     for segment in sorted(segments, key=cost.__getitem__):
@@ -31,11 +31,3 @@ def with_small_segments_interpreted(graph: Graph, estimate: Estimate, model: Mod
             return trial
         chosen = [part for part in chosen if not any(copies.get(op) in too_high for op in part.ops)]
     return graph
-
-
-def _needs_compiling(segment: Segment) -> bool:
-    return any(map(_is_a_template, segment.ops))
-
-
-def _is_a_template(op: Op) -> bool:
-    return isinstance(op.target, HigherOrderOperator) or op.target.namespace == "inductor"

@@ -43,6 +43,12 @@ def is_generated(op: Op) -> bool:
     return has_tensors and not any(value.dtype and value.dtype.is_complex for value in (*op.operands, *op.values))
 
 
+def needs_compiling(op: Op) -> bool:
+    """Inductor's own ops have only reference code outside it, which makes temporaries that the model does not know."""
+    is_template = isinstance(op.target, HigherOrderOperator) or getattr(op.target, "namespace", "") == "inductor"
+    return is_template or op.name.startswith("_low_memory")
+
+
 def segmented(graph: Graph) -> list[Op | Segment]:
     """The graph as a sequence of segments and of ops for the driver, without its views: see `views_for`."""
     runs: list[Op | list[Op]] = []
@@ -96,7 +102,7 @@ def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
 
 def _gains_from_fusion(run: list[Op]) -> bool:
     """Whether it is worth a compilation, which takes seconds."""
-    if any(isinstance(op.target, HigherOrderOperator) for op in run):
+    if any(map(needs_compiling, run)):
         return True
     if all(value.numel == 1 and value.device.type == "cpu" for op in run for value in (*op.operands, *op.values)):
         return False  # such as an optimizer's bias corrections

@@ -1,5 +1,6 @@
 import pytest
 
+import lowtide
 from golden.architectures import ARCHITECTURES
 from golden.stepping import Stepper, eager_and_float64_results
 from lowtide.measure.compare import assert_same
@@ -24,4 +25,7 @@ def test_generated_kernels_keep_batch_statistics_exact_and_images_unpadded():
     case = ARCHITECTURES["resnet"]
     step = Stepper(case.build(), with_inductor)
     assert_same(step.results(), *eager_and_float64_results(case))
-    assert Peaks(working_bytes(Stepper(case.build())), working_bytes(step)).share < 3 / 4
+    peaks = Peaks(working_bytes(Stepper(case.build())), working_bytes(step))
+    assert peaks.share < 3 / 4
+    report = lowtide.explain(step.target, *step.work.args, **step.work.kwargs)
+    assert peaks.lowtide <= 1.1 * (report.peak_after - report.held)
