@@ -51,12 +51,15 @@ class Objective:
 
     def leanest(self, points: Sequence[P]) -> P:
         """The lowest peak in the time that this objective could ever accept."""
-        return self._cheapest(points, _MIN_EXCHANGE_RATE, self.most_seconds / self.unrewritten.seconds)
+        return self._cheapest(points, _MIN_EXCHANGE_RATE, self._most_slowdown)
 
     @property
     def most_seconds(self) -> float:
-        limit = HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
-        return limit * self.unrewritten.seconds
+        return self._most_slowdown * self.unrewritten.seconds
+
+    @property
+    def _most_slowdown(self) -> float:
+        return HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
 
     def _halves(self, point: Point) -> bool:
         return 2 * point.peak <= self.unrewritten.peak

@@ -117,5 +117,5 @@ def test_a_whole_step_repeats_matmuls_before_it_updates_their_weights(x, checkpo
     options = {"disable": ["shard", "recompute"]} if checkpointed else {"budget": "min", **ONLY}
     step, state = trained(lowtide.apply_passes(executor="aten", strict=True, **options))
     torch.testing.assert_close(state, trained(lambda step: step)[1])
-    plain = lowtide.explain(step, x).plans[0]
-    assert sum(op.name == "addmm" or op.name == "mm" for op in plain.graph.ops) > 6 * 5 - 1
+    without_repeats = 3 * 10 - 1  # each of ten layers has a forward and two gradients, but x needs none
+    assert sum(op.name in ("addmm", "mm") for op in lowtide.explain(step, x).plans[0].graph.ops) > without_repeats

@@ -24,6 +24,6 @@ def wide_mlp(scale):
 
 @case()
 def too_small_to_gain(scale):
-    """Nothing should fire, and its step time is lowtide's overhead."""
+    """There is nothing to trade time for, so its step time is lowtide's overhead."""
     x = torch.randn(16 * scale, 32)
     return Workload(WideBlock(32, 64), (x, torch.randn_like(x)))
