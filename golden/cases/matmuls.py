@@ -15,7 +15,7 @@ class Product(nn.Module):
         self.weights = nn.ParameterList(torch.randn(shape) / WIDTH**0.5 for shape in shapes)
 
     def forward(self, x):
-        return self.product(x, *self.weights).tanh().square().mean()
+        return self.product(x, *self.weights.parameters()).tanh().square().mean()
 
 
 def batch(*shape):

@@ -13,6 +13,8 @@ from torch.fx import traceback
 from torch.utils._pytree import tree_leaves
 
 _COPIED = ("stack_trace", "nn_module_stack")
+# Ops inherit a call's "custom" notes. Only later versions than torch 2.11 say which come from a backward themselves.
+_IN_BACKWARD = "lowtide_backward"
 
 
 @contextmanager
@@ -20,6 +22,7 @@ def numbering_backward_ops(module: fx.GraphModule) -> Iterator[None]:
     """Traced in here, each such op gets the sequence number of its autograd node, as under AOTAutograd's backward."""
     added = []
     for node in module.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        node.meta["custom"] = {**node.meta.get("custom", {}), _IN_BACKWARD: True}
         with module.graph.inserting_before(node):
             added.append(module.graph.call_function(_number_nodes, (node.args[:1], node.kwargs.get("outputs"))))
     try:
@@ -32,6 +35,8 @@ def numbering_backward_ops(module: fx.GraphModule) -> Iterator[None]:
 def copy_forward_origins(module: fx.GraphModule) -> None:
     first: dict[int, fx.Node] = {}
     for node in module.graph.nodes:
+        if _IN_BACKWARD in (node.meta.get("custom") or ()):
+            node.meta["autograd_backward"] = True
         if "seq_nr" in node.meta and (origin := first.setdefault(node.meta["seq_nr"], node)) is not node:
             is_unattributed = node.meta.get("autograd_backward") and "fwd_nn_module_stack" not in node.meta
             node.meta.update({key: origin.meta[key] for key in _COPIED if is_unattributed and key in origin.meta})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from torch._dynamo import config
+from torch._dynamo import config, utils
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 
 from lowtide.compat.recurrent import BETWEEN_GRAPHS
@@ -27,3 +27,9 @@ def _with_settings(convert_frame: Any, *args: Any, **kwargs: Any) -> Any:
         ignore_logging_functions=config.ignore_logging_functions | notices,
     ):
         return convert_frame(*args, **kwargs)
+
+
+@intercepts(utils, "_get_dynamo_config_for_logging", Reach.BACKWARD)
+def _settings_for_the_log(describe: Any) -> str | None:
+    with config.patch(ignore_logging_functions=set()):  # torch 2.11 tries to write them as JSON, and logs its failure
+        return describe()
