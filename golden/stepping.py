@@ -56,8 +56,8 @@ class Stepper:
                 tensor.grad = None
 
 
-def eager_and_float64_results(case: Case) -> tuple[dict[str, Any], dict[str, Any]]:
-    eager, wide = Stepper(case.build()), Stepper(case.build())
+def eager_and_float64_results(case: Case, device: str = "cpu", scale: int = 1) -> tuple[dict[str, Any], dict[str, Any]]:
+    eager, wide = Stepper(case.build(device, scale)), Stepper(case.build(device, scale))
     with recorded_draws() as draws:
         results = eager.results()
     for target in (wide.work.model, *wide.tensors):

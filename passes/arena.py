@@ -95,7 +95,7 @@ def _place(graph: Graph, executor: str, sizes: Sizes, footprint: Footprint | Non
     inner: dict[Any, Layout] = {}
     for index, kernel in enumerate(kernels):
         if isinstance(loop := kernel.op.target, Loop):
-            rows = max(1, min(loop.rows, evaluate(loop.extent, sizes)))
+            rows = loop.rows_in(evaluate(loop.extent, sizes))
             body = _place(loop.body, executor, {**sizes, ROWS: rows}, footprint, seconds / 4)
             inner[site := (kernel.op.result, "body")] = body.layout
             blocks.append(Block(site, body.layout.size, (index, 0), (index, 0)))

@@ -73,7 +73,7 @@ def _choices(loop: Op, around: int, floor: int, model: Model, most_rows: int | N
 def _row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
     extent = max(1, evaluate(loop.extent, model.sizes))
     counts = [base << shift for shift in range(extent.bit_length()) for base in (2, 3)]
-    exact = {-(-extent // count) for count in counts}
+    exact = {-(-extent // min(count, loop.most_shards or count)) for count in counts}
     rows = {size if size < _TILE else -(-size // _TILE) * _TILE for size in exact}
     # Generated code for a single row is a compilation of its own, so no shard should have just one.
     rows = {size + (_TILE if size >= _TILE else 1) * (extent % size == 1) for size in rows if size > 1} or {1}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from torch import Tensor, fx
@@ -23,6 +23,21 @@ _SETTINGS = {
     "triton.cudagraphs": False,  # a CUDA graph holds its memory for good
     "layout_optimization": False,  # tensors that cross segments keep their strides
 }
+
+
+class Inlining(NamedTuple):
+    """Up to these, Inductor computes a value again at each use. Beyond them it gives the value a buffer."""
+
+    reads_if_shared: int
+    reads: int
+    ops: int
+
+    def settings(self) -> dict[str, int]:
+        names = "realize_reads_threshold", "realize_acc_reads_threshold", "realize_opcount_threshold"
+        return dict(zip(names, self, strict=True))
+
+
+USUAL_INLINING = Inlining(4, 8, 30)
 
 
 @contextmanager
@@ -71,7 +86,7 @@ def has_cpp_compiler() -> bool:
 
 
 def compile_kernels(
-    module: fx.GraphModule, inputs: Sequence[Any], scope: Scope, donated: Sequence[int]
+    module: fx.GraphModule, inputs: Sequence[Any], scope: Scope, donated: Sequence[int], inlining: Inlining
 ) -> Callable[[list[Any]], Sequence[Any]]:
     """The result empties the list that it is given, and may overwrite the `donated` inputs.
 
@@ -90,6 +105,7 @@ def compile_kernels(
     with (
         # On a CPU the late patterns only fold sums of products into `addmm`, which rounds more than eager does.
         inductor_settings(pattern_matcher=not all(x.is_cpu for x in inputs if isinstance(x, Tensor))),
+        inductor_settings(**inlining.settings() if inlining != USUAL_INLINING else {}),
         scope.as_tracing_context() as context,
         compile_context(CompileContext(None)),
         get_metrics_context(),

@@ -23,8 +23,9 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
         tensors = list(zip((*operands, *outputs), dims, strict=True))
         operands.clear()
         extent = evaluate(loop.extent, sizes)
-        for start in range(0, extent, loop.rows):
-            rows = min(loop.rows, extent - start)
+        full = loop.rows_in(extent)
+        for start in range(0, extent, full):
+            rows = min(full, extent - start)
             body([x if dim is None else x.narrow(dim, start, rows) for x, dim in tensors], {**sizes, ROWS: rows})
         return outputs
 

@@ -23,6 +23,7 @@ from lowtide.execute.sums import with_wide_sums
 from lowtide.graph.ir import Value, leaves
 from lowtide.graph.segments import Segment
 from lowtide.graph.sizes import Shape, Sizes, concrete, dense_strides, evaluate, symbols_in
+from lowtide.model.kernels import inlining_of
 from lowtide.progress import progress
 
 counts: Counter[str] = Counter()
@@ -70,6 +71,7 @@ class _Variant:
 class Kernels:
     def __init__(self, segment: Segment, code: Code, donated: tuple[int, ...], strict: bool) -> None:
         self._inputs, self._code, self._donated, self._strict = segment.inputs, code, donated, strict
+        self._inlining = inlining_of(segment)
         shapes = [value.shape for value in segment.inputs]
         self._symbols = sorted(symbols_in(leaves([shapes, [(op.args, op.kwargs) for op in segment.ops]])), key=str)
         self._variants: list[_Variant] = []
@@ -145,7 +147,8 @@ class Kernels:
         pairs = zip(self._inputs, strides, strict=True)
         examples = [*map(scope.number, symbols), *(scope.tensor(x.shape, s, x.dtype, x.device) for x, s in pairs)]
         module = scope.trace(segment, examples, inductor_decompositions())
-        generated = compile_kernels(module, examples, scope, [len(symbols) + index for index in self._donated])
+        donated = [len(symbols) + index for index in self._donated]
+        generated = compile_kernels(module, examples, scope, donated, self._inlining)
         self._generated.append(generated)
         if self._in_arena:
             ask_first(generated, next_slot)

@@ -67,7 +67,7 @@ class Loop(Intrinsic):
     """Runs `body` over `extent` rows, at most `rows` at a time.
 
     The body takes the op's operands, each cut along its entry in `dims` or whole, and then the op's results, which
-    it writes in place.
+    it writes in place. Past `most_shards` its sums would be rounded too often, so it takes more rows instead.
     """
 
     body: Graph
@@ -75,6 +75,12 @@ class Loop(Intrinsic):
     rows: int
     dims: tuple[int | None, ...]
     results: tuple[LoopResult, ...]
+    most_shards: int | None = None
+
+    def rows_in(self, extent: int, wanted: int | None = None) -> int:
+        """The rows of a full shard, if there are `extent` in all."""
+        fewest = -(-extent // self.most_shards) if self.most_shards else 1
+        return max(1, fewest, min(wanted or self.rows, extent))
 
     def __str__(self) -> str:
         return f"loop<{self.rows} of {self.extent} rows>"

@@ -46,7 +46,7 @@ CPU = Machine(
     130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20,
     mapped_above=32 << 20, mapping_bandwidth=4e9, heavy_launch=20e-6, heavy_traffic=1.5,
 )  # fmt: skip
-GPU = Machine(50e12, 600e12, 3e12, 6e-6, 30e-6, 2e-14, 2e-13, 24 << 20)
+GPU = Machine(50e12, 680e12, 3.5e12, 6e-6, 30e-6, 2e-14, 2e-13, 24 << 20, heavy_traffic=0.3)
 
 
 def machine_for(device: torch.device) -> Machine:

@@ -103,7 +103,7 @@ class Model:
     def loop(self, op: Op, rows: int) -> tuple[int, float]:
         """The scratch bytes and the time of a loop, were it run `rows` at a time."""
         extent = evaluate(op.target.extent, self.sizes)
-        rows = max(1, min(rows, extent))
+        rows = op.target.rows_in(extent, rows)
         full, rest = divmod(extent, rows)
         machine = machine_for(op.result.device)
         shard = self.body(op.target, rows)

@@ -10,18 +10,21 @@ from typing import NamedTuple
 
 import torch
 
+from lowtide.compat.inductor import USUAL_INLINING, Inlining
 from lowtide.graph.cached import remembered
+from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_inlinable, is_reduction
 from lowtide.graph.segments import Segment, donations, segmented
+from lowtide.graph.sizes import symbols_in
 from lowtide.model.devices import is_cpu
 
 aten = torch.ops.aten
 
-# Inductor's own thresholds for giving a value a buffer instead of computing it again at each use.
+# Inductor gives these a buffer instead of computing them again at each use.
 _SLOW_ON_CPU = {"exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"}
-_READS_IF_SHARED, _READS = 4, 8
-_OPS_INLINED = 30
+# Most of what a loop's body reads is one number for each row, and a GPU computes far quicker than it reads.
+_INLINING_IN_GPU_LOOPS = Inlining(32, 32, 150)
 
 # A generated copy of the first operand, then a write into that copy.
 _SCATTERS = {
@@ -60,6 +63,12 @@ def kernels_of(graph: Graph, executor: str, owned: Collection[Value] = ()) -> li
     return kernels
 
 
+def inlining_of(segment: Segment) -> Inlining:
+    results = [op.result for op in segment.ops if not op.is_view]
+    is_in_gpu_loop = not is_cpu(results[0].device) and any(ROWS in symbols_in(value.shape) for value in results)
+    return _INLINING_IN_GPU_LOOPS if is_in_gpu_loop else USUAL_INLINING
+
+
 def _call(graph: Graph, op: Op) -> Kernel:
     return Kernel(op, op.operands, op.values if allocates(op) else ())
 
@@ -75,7 +84,7 @@ class _Fusion:
     def __init__(self, graph: Graph, segment: Segment, donated: tuple[int, ...]) -> None:
         self.graph, self.segment, self.donated = graph, segment, donated
         self.ops = [op for op in segment.ops if not op.is_view]
-        self.outputs = set(segment.outputs)
+        self.outputs, self.inlining = set(segment.outputs), inlining_of(segment)
         self.ours = {*(segment.inputs[index] for index in donated), *(x for op in self.ops for x in op.values)}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
         for op in self.ops:
@@ -117,10 +126,10 @@ class _Fusion:
         return len(op.values) > 1 or op.result in self.outputs or any(map(_is_library_call, readers))
 
     def _is_worth_a_buffer(self, op: Op, reads: set[Value], fused: set[Op]) -> bool:
-        if len(reads) > _READS or len(fused) > _OPS_INLINED:
+        if len(reads) > self.inlining.reads or len(fused) > self.inlining.ops:
             return True
         slow = is_cpu(op.result.device) and any(each.name in _SLOW_ON_CPU for each in fused)
-        return len(self.readers[op.result]) > 1 and (slow or len(reads) > _READS_IF_SHARED)
+        return len(self.readers[op.result]) > 1 and (slow or len(reads) > self.inlining.reads_if_shared)
 
     def _without_internal_buffers(self, kernels: list[Kernel]) -> Iterator[Kernel]:
         """A buffer disappears when all its readers run in the same loop as its writer."""

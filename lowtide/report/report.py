@@ -110,7 +110,8 @@ def _loops(plan: Plan) -> Iterator[ShardLoop]:
     for op in plan.graph.ops:
         if isinstance(op.target, Loop):
             extent = int(evaluate(op.target.extent, plan.sizes))
-            yield ShardLoop(extent, min(extent, op.target.rows), -(-extent // op.target.rows), op.origin.source)
+            rows = op.target.rows_in(extent)
+            yield ShardLoop(extent, rows, -(-extent // rows), op.origin.source)
 
 
 def _columns(moments: list[Moment]) -> dict[str, list[float]]:

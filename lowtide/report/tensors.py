@@ -31,7 +31,7 @@ def tensors_at(plan: Plan, kernel: int) -> list[LiveTensor]:
     """The largest first, those inside a loop's body included."""
     tensors = _live(plan.graph, plan.estimate, kernel, plan.sizes)
     if isinstance(loop := plan.estimate.ops[kernel].target, Loop):
-        rows = min(loop.rows, evaluate(loop.extent, plan.sizes))
+        rows = loop.rows_in(evaluate(loop.extent, plan.sizes))
         body = Model(plan.executor, plan.sizes).body(loop, rows)
         tensors += _live(loop.body, body, body.peak_index, {**plan.sizes, ROWS: rows})
     return sorted(tensors, key=lambda tensor: -tensor.nbytes)

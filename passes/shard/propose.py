@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +15,7 @@ from lowtide.graph.sizes import evaluate
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
-from lowtide.passes.shard.loops import with_loops
+from lowtide.passes.shard.loops import summable_in_16_bits, with_loops
 from lowtide.report.record import Rewrite
 
 aten = torch.ops.aten
@@ -24,6 +25,8 @@ _WORTHWHILE, _NOTABLE = 0.03, 0.1
 _KINDS_TRIED, _KINDS_PROPOSED = 4, 2
 # Along a residual stream each loop would repeat all the layers before it. An op may run this often, on average.
 _MOST_RUNS = 4
+# Against the seed: below this, what a float32 sum adds is less than what more shards would save.
+_BURDEN = 1 / 32
 
 
 def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -114,20 +117,24 @@ def _variants(attempt: Attempt, seed: Value, context: Context) -> Iterator[Propo
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
     if graph and len((fused := attempt_at(graph, region.split, context)).stages) < len(attempt.stages):
-        yield _proposal(
-            fused, seed, context, [Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)]
-        )
+        deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
+        yield from _accumulators(fused, seed, context, [deferred])
         if context.options.budget is None:
             return
-    yield _proposal(attempt, seed, context, [])
+    yield from _accumulators(attempt, seed, context, [])
 
 
-def _proposal(attempt: Attempt, seed: Value, context: Context, more: list[Rewrite]) -> Proposal:
+def _accumulators(attempt: Attempt, seed: Value, context: Context, more: list[Rewrite]) -> Iterator[Proposal]:
+    """With wide sums, and where those are a burden, with 16-bit ones too."""
     region, count = attempt.region, len(attempt.stages)
     along = " and ".join(map(str, region.split.dims))
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
-    return Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
+    yield Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
+    spared = sum(region.graph.nbytes(x) for stage in attempt.stages for x in summable_in_16_bits(region, stage))
+    if context.options.shard_size is None and spared >= _BURDEN * region.graph.nbytes(seed):
+        rewrite = replace(rewrite, detail=f"{rewrite.detail}, with sums in 16 bits")
+        yield Proposal(with_loops(region, attempt.stages, context, in_16_bits=True), [rewrite, *more])
 
 
 def _explain_obstacle(attempt: Attempt, context: Context) -> None:

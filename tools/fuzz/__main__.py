@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=200, help="how many programs to run")
     parser.add_argument("--inductor", type=int, default=50, metavar="N", help="for seeds divisible by N; 0 for none")
     parser.add_argument("--brief", action="store_true", help="one call, on two batches at most: much quicker")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-shrink", action="store_true", help="show failing programs as they were generated")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write failing programs here, not to the screen")
     args = parser.parse_args()
@@ -38,7 +39,7 @@ def main() -> None:
     with progress("fuzzing", args.count) as bar, suppress(KeyboardInterrupt):
         for seed in range(args.seed, args.seed + args.count):
             executor = "inductor" if args.inductor and seed % args.inductor == 0 else "aten"
-            program, outcome = run_seed(seed, executor, args.brief)
+            program, outcome = run_seed(seed, executor, args.brief, args.device)
             rules.update(outcome.rules)
             if outcome.fault:
                 failed.append(seed)

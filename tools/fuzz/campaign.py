@@ -12,13 +12,16 @@ from tools.fuzz.check import InvalidProgramError, Outcome, check
 from tools.fuzz.generate import generate
 from tools.fuzz.program import Program
 
+_MOST_DRAFTS = 200
 
-def run_seed(seed: int, executor: str = "aten", brief: bool = False) -> tuple[Program, Outcome]:
+
+def run_seed(seed: int, executor: str = "aten", brief: bool = False, device: str = "cpu") -> tuple[Program, Outcome]:
     """Check the first program from `seed` that eager accepts. A `brief` one is called once, on two batches at most."""
     rng = random.Random(seed)
-    while True:
+    for _ in range(_MOST_DRAFTS):
         torch.manual_seed(seed)
         with suppress(InvalidProgramError):
-            program = generate(rng, executor)
+            program = replace(generate(rng, executor), device=device)
             program = replace(program, rows=(program.rows[0][:2],)) if brief else program
             return program, check(program)
+    raise InvalidProgramError(f"eager rejects {_MOST_DRAFTS} programs in a row from seed {seed}")

@@ -76,11 +76,11 @@ class _Run:
 
         def converted(tensor: Tensor) -> Tensor:
             if not tensor.is_floating_point():
-                return tensor
-            rounded = _cast(tensor.detach(), getattr(torch, program.dtype))  # the float64 run gets the same numbers
-            return _cast(rounded, dtype).detach().requires_grad_(tensor.requires_grad)
+                return _cast(tensor, tensor.dtype, program.device)
+            rounded = _cast(tensor.detach(), getattr(torch, program.dtype), "cpu")  # the float64 run gets these too
+            return _cast(rounded, dtype, program.device).detach().requires_grad_(tensor.requires_grad)
 
-        self.model, self.step = scope["Model"](), scope["step"]
+        self.device, self.model, self.step = program.device, scope["Model"](), scope["step"]
         for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
             tensor.data = converted(tensor)
         self.calls = [[tuple(map(converted, scope["batch"](size))) for size in rows] for rows in program.rows]
@@ -97,13 +97,13 @@ class _Run:
             returned = self.step(self.model, batches)
             state = {**dict(self.model.named_parameters()), **training_state(self.model, batches)}
             results |= snapshot({f"call{index}": {"returned": returned, "momenta": self.model.momenta, **state}})
-        return named_leaves(results) | {"next random number": torch.get_rng_state()}
+        return named_leaves(results) | {"next random numbers": torch.randint(1000, (8,), device=self.device)}
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
     """Unlike `to`, keeps gaps and zero strides."""
     storage = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
-    return storage.to(dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return storage.to(device, dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _load(source: str) -> dict[str, Any]:

@@ -56,7 +56,7 @@ from torch import nn
 
 {sizes}
 ROWS = {rows}  # of each mini-batch, in each call
-# {dtype}; lowtide on {target} with {options}
+# {dtype} on {device}; lowtide on {target} with {options}
 
 
 class Model(nn.Module):
@@ -114,6 +114,7 @@ class Program:
     rows: tuple[tuple[int, ...], ...]
     dtype: str = "float64"
     options: dict[str, Any] = field(default_factory=dict)
+    device: str = "cpu"
 
     @property
     def compiles_model(self) -> bool:
@@ -125,6 +126,7 @@ class Program:
             sizes=f"{', '.join(self.sizes)} = {', '.join(map(str, self.sizes.values()))}",
             rows=self.rows,
             dtype=self.dtype,
+            device=self.device,
             target="the model" if self.compiles_model else "step",
             options=self.options,
             weights=_block(self.weights, 2),

@@ -1,0 +1,67 @@
+"""In a GPU's loop body, the gradient of the logits takes the logits' own memory.
+
+Left alone, Inductor puts a row's reductions, its look-ups and its gradient into one kernel, which then may not write
+over its input. So the gradient is worked out anew after a fence, from the logits and from what the reductions gave.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from lowtide.graph.intrinsics import fence
+from lowtide.graph.ir import Graph, Op, Value, call, substitute
+from lowtide.graph.kinds import FACTORIES, factors, is_pointwise, is_product
+from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.sizes import dense_strides
+
+aten = torch.ops.aten
+
+
+def with_gradients_over_logits(body: Graph) -> Graph:
+    for value in dict.fromkeys(body.base(factor) for op in body.ops if is_product(op) for factor in factors(op)):
+        if (maker := body.producer.get(value)) and is_pointwise(maker) and _gains(body, recipe := _recipe(body, maker)):
+            renamed: dict[Value, Value] = {}
+            *copies, last = (op.copied(renamed) for op in recipe)
+            again = [fence(), *copies, last.but(results=(value,))]
+            body = _by_rows(without_dead_code(body.replacing({maker: again})), value)
+    return body
+
+
+def _recipe(body: Graph, maker: Op) -> list[Op]:
+    """The wide elementwise ops that end in `maker`, with their constants, in order."""
+    found, pending = {maker}, list(maker.operands)
+    while pending:
+        op = body.producer.get(pending.pop())
+        if op is None or op in found or len(op.values) != 1:
+            continue
+        is_wide = is_pointwise(op) and op.result.numel == maker.result.numel
+        if is_wide or op.is_view or (op.name in FACTORIES and not op.operands):
+            found.add(op)
+            pending += op.operands
+    return sorted(found, key=body.position.__getitem__)
+
+
+def _gains(body: Graph, recipe: list[Op]) -> bool:
+    """Whether the result could replace a matmul's, were it not for other readers, all of which come before it."""
+    gradient, end = recipe[-1].result, body.position[recipe[-1]]
+    read = {value for op in recipe for value in op.operands if value in body.producer}
+    wide = [value for value in read if body.base(value).numel == gradient.numel]
+    logits = {body.producer[x] for x in wide if is_product(body.producer[x]) and x.dtype == gradient.dtype}
+    others = [(op, value) for value in wide for op in body.users[value] if op not in recipe]
+    is_shared = bool(logits) and logits <= body.ancestors(value for _, value in others)
+    return is_shared and all(body.position[op] < end for op, _ in others)
+
+
+def _by_rows(body: Graph, gradient: Value) -> Graph:
+    """Lay a gradient out as a matmul lays out its result, if only matmuls read it: they take either layout."""
+    stride = dense_strides(gradient.shape)
+    turns = [op for op in body.users[gradient] if op.target is aten.permute.default]
+    readers = [op for value in (gradient, *(op.result for op in turns)) for op in body.users[value] if op not in turns]
+    if gradient.has_strides(stride) or not all(map(is_product, readers)):
+        return body
+    renamed = {op.result: op.result.like(stride=tuple(stride[dim] for dim in op.args[1])) for op in turns}
+    renamed[gradient] = gradient.like(stride=stride)
+    changed = {op: [op.reading(renamed).but(results=substitute(op.results, renamed))] for op in (*turns, *readers)}
+    copy = call(aten.clone.default, gradient, memory_format=torch.contiguous_format, result=renamed[gradient])
+    maker = body.producer[gradient]
+    return body.replacing(changed | {maker: [maker, copy]})
