@@ -39,10 +39,10 @@ class Objective:
         if self.budget is None:
             usual = self._cheapest(points, EXCHANGE_RATE, USUAL_SLOWDOWN)
             is_timely = usual.seconds <= USUAL_SLOWDOWN * self.unrewritten.seconds
-            if is_timely and self._halves(usual):
+            if is_timely and _halves(usual, self.unrewritten):
                 return usual
             start = usual if is_timely else self.unrewritten
-            slower = [point for point in points if self._halves(point) and self._repays(point, start)]
+            slower = [point for point in points if _halves(point, start) and self._repays(point, start)]
             return self._cheapest([usual, *slower], EXCHANGE_RATE, HALVING_SLOWDOWN)
         if isinstance(self.budget, str):
             return self._cheapest(points, _MIN_EXCHANGE_RATE, MIN_SLOWDOWN)
@@ -61,9 +61,6 @@ class Objective:
     def _most_slowdown(self) -> float:
         return HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
 
-    def _halves(self, point: Point) -> bool:
-        return 2 * point.peak <= self.unrewritten.peak
-
     def _repays(self, point: Point, usual: Point) -> bool:
         """Past the usual slowdown, the percents are those of the unrewritten step."""
         saved = (usual.peak - point.peak) / max(1, self.unrewritten.peak)
@@ -76,3 +73,7 @@ class Objective:
         return min(
             lean, key=lambda point: math.log(point.peak + 1) + rate * math.log(point.seconds) + _EFFORT * point.effort
         )
+
+
+def _halves(point: Point, other: Point) -> bool:
+    return 2 * point.peak <= other.peak

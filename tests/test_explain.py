@@ -11,6 +11,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lowtide
+from golden.optimizers import TextbookAdamW
 from lowtide.report.record import Refusal, Rewrite
 from lowtide.report.step import KINDS
 
@@ -82,6 +83,13 @@ def test_a_whole_step_of_terabytes_on_meta_tensors():
     assert not optimizer.state
     with pytest.raises(RuntimeError, match="meta"):
         args[1][0].item()
+
+
+def test_state_that_is_rebound_reuses_its_buffer_on_meta_tensors_too():
+    weight = nn.Parameter(torch.empty(4096, 4096, device="meta"))
+    weight.grad = torch.empty_like(weight)
+    report = lowtide.explain(lowtide.apply_passes(TextbookAdamW([weight]), strict=True))
+    assert report.peak_after - report.held < weight.nbytes / 100
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

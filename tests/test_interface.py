@@ -204,9 +204,10 @@ def test_a_failing_pass_warns_once_or_raises(faulty, message, data, monkeypatch)
         lowtide.apply_passes(Net(), **QUICK, strict=True)(*data)
 
 
-def test_a_segment_that_inductor_cannot_compile_runs_as_aten(data, monkeypatch):
+@pytest.mark.parametrize("failing", ["compile_kernels", "finish_compiling"])
+def test_a_segment_that_inductor_cannot_compile_runs_as_aten(failing, data, monkeypatch):
     monkeypatch.setattr(kernels, "_shared", {})
-    monkeypatch.setattr(kernels, "compile_kernels", lambda *args: 1 / 0)
+    monkeypatch.setattr(kernels, failing, lambda *args: 1 / 0)
     with pytest.warns(lowtide.LowtideWarning, match="Inductor failed"):
         assert_same_as_eager(Net(), *data, shard_size=4, strict=False)
 

@@ -1,5 +1,6 @@
 """A whole step as one graph: the usual orders, schedulers, clipping, and what must end the graph."""
 
+import itertools
 import math
 import threading
 from functools import partial
@@ -12,6 +13,7 @@ from torch.optim import lr_scheduler
 
 import lowtide
 from golden.optimizers import Branching, GlobalTrust, Lion, TextbookAdamW
+from lowtide.graph.intrinsics import is_fence
 from lowtide.measure.meter import working_bytes
 from lowtide.measure.results import snapshot
 from tests.training import (
@@ -404,3 +406,23 @@ def test_clipping_uses_eagers_own_norm():
 
     x = torch.rand(1, 2000)
     torch.testing.assert_close(lowtide.apply_passes(norm_of, strict=True)(x), norm_of(x), rtol=1e-6, atol=0)
+
+
+def test_many_small_updates_run_in_batches_of_four():
+    class Gains(Deep):
+        def __init__(self):
+            super().__init__(6)
+            self.gains = torch.nn.ParameterList(1 + torch.randn(256) / 9 for _ in range(14))
+
+        def forward(self, x, y):
+            for index in range(len(self.gains)):
+                x = x * self.gains[index]
+            return super().forward(x, y)
+
+    options = {"budget": "min", "disable": ["recompute"]}  # which would make the updates unlike
+    _, report = assert_trains_like_eager(model=Gains, width=256, steps=2, options=options)
+    graph = report.plans[0].graph
+    fenced = [list(ops) for at_fence, ops in itertools.groupby(graph.ops, is_fence) if not at_fence]
+    gains = {value for value in graph.inputs if value.shape == (256,)}
+    written = [gains & {graph.root(value) for op in ops for value in op.writes} for ops in fenced]
+    assert [len(each) for each in written if each] == [8, 8, 8, 4]  # each gain and its momentum

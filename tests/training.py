@@ -98,6 +98,9 @@ def assert_trains_like_eager(step=usual_step, *, only_optimizer=False, steps=4, 
 
     def train(t, run, dtype=torch.float32):
         returned = [snapshot({"result": run(t, *batch(index, width=width, dtype=dtype))}) for index in range(steps)]
+        # One number says little about eager's own error, so the steps' losses are judged together.
+        if all(torch.is_tensor(loss := each.get("result")) and loss.ndim == 0 for each in returned):
+            returned = torch.stack([each["result"] for each in returned])
         return snapshot({"returned": returned, **t.state()})
 
     eager_trainer = trainer(**parts)

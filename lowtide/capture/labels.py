@@ -51,9 +51,11 @@ def nll_loss(
     losses = torch.where(counts, losses, 0).squeeze(dim)
     if reduction == _NONE:
         return losses, total if scores.dim() == 1 else scores.new_zeros(())
+    # The sum may not fit in float16 where the mean does, and in float32 it would be a rounding or two off eager's.
+    has_float64 = scores.dtype is torch.float32 and scores.device.type in ("cpu", "cuda")
+    exact = torch.float64 if has_float64 else torch.promote_types(scores.dtype, torch.float32)
     if reduction != _MEAN:
-        return losses.sum(), total
-    exact = torch.promote_types(scores.dtype, torch.float32)  # the sum may not fit in float16 where the mean does
+        return losses.sum(dtype=exact).to(scores.dtype), total
     divisor = counts.sum() if weight is None else weights.sum(dtype=exact)
     return (losses.sum(dtype=exact) / divisor).to(scores.dtype), total
 

@@ -21,7 +21,7 @@ from lowtide.passes.recompute.repeat import with_repeats
 from lowtide.report.record import Rewrite
 
 # Percents of the peak that one percent of time must save. Each gives one cut.
-_RATES = (4 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
+_RATES = (4 * EXCHANGE_RATE, 2 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
 _WORTHWHILE = 0.02
 
 

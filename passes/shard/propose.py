@@ -25,8 +25,8 @@ _WORTHWHILE, _NOTABLE = 0.03, 0.1
 _KINDS_TRIED, _KINDS_PROPOSED = 4, 2
 # Along a residual stream each loop would repeat all the layers before it. An op may run this often, on average.
 _MOST_RUNS = 4
-# Against the seed: below this, what a float32 sum adds is less than what more shards would save.
-_BURDEN = 1 / 32
+# The share of the peak that a loop's float32 sums must add, for 16-bit ones to be tried.
+_BURDEN = 0.01
 
 
 def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -95,7 +95,7 @@ def _proposals(
         freed = sum(graph.nbytes(value) for value in kind if attempt.dissolves(value))
         is_quadratic = sum(len(stage.ops) for stage in attempt.stages) > _MOST_RUNS * len(attempt.region.placements)
         if attempt.stages and freed >= (1 if forced else _WORTHWHILE * peak) and (forced or not is_quadratic):
-            yield from _variants(attempt, seed, context)
+            yield from _variants(attempt, seed, peak, context)
     if forced or (is_notable and graph.nbytes(seed) > largest_input):
         _explain_obstacle(attempts[0], context)
 
@@ -112,27 +112,29 @@ def _unsliced(graph: Graph, seed: Value) -> Value:
     return seed
 
 
-def _variants(attempt: Attempt, seed: Value, context: Context) -> Iterator[Proposal]:
+def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Iterator[Proposal]:
     region = attempt.region
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
     if graph and len((fused := attempt_at(graph, region.split, context)).stages) < len(attempt.stages):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
-        yield from _accumulators(fused, seed, context, [deferred])
+        yield from _accumulators(fused, seed, peak, context, [deferred])
         if context.options.budget is None:
             return
-    yield from _accumulators(attempt, seed, context, [])
+    yield from _accumulators(attempt, seed, peak, context, [])
 
 
-def _accumulators(attempt: Attempt, seed: Value, context: Context, more: list[Rewrite]) -> Iterator[Proposal]:
+def _accumulators(
+    attempt: Attempt, seed: Value, peak: int, context: Context, more: list[Rewrite]
+) -> Iterator[Proposal]:
     """With wide sums, and where those are a burden, with 16-bit ones too."""
     region, count = attempt.region, len(attempt.stages)
     along = " and ".join(map(str, region.split.dims))
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
-    spared = sum(region.graph.nbytes(x) for stage in attempt.stages for x in summable_in_16_bits(region, stage))
-    if context.options.shard_size is None and spared >= _BURDEN * region.graph.nbytes(seed):
+    spared = max(sum(map(region.graph.nbytes, summable_in_16_bits(region, stage))) for stage in attempt.stages)
+    if context.options.shard_size is None and spared > _BURDEN * peak:
         rewrite = replace(rewrite, detail=f"{rewrite.detail}, with sums in 16 bits")
         yield Proposal(with_loops(region, attempt.stages, context, in_16_bits=True), [rewrite, *more])
 

@@ -18,7 +18,7 @@ from tools.fuzz.campaign import run_seed
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 # At a CPU's sizes a GPU spends its time launching kernels, and no rewrite pays.
-SCALE = 8
+SCALE = 4
 EXECUTORS = ["aten", "inductor"]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +14,12 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError, Unsupp
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, VariableTracker
 
+from lowtide.capture.origins import is_the_users, short_path
+
 Arguments = list[Any]
 Keywords = dict[str, Any]
 Interceptor = Callable[..., Any]
 T = TypeVar("T")
-
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 class Reach(IntEnum):
@@ -81,8 +80,8 @@ def as_one_graph() -> Iterator[None]:
         with error_on_graph_break(True):
             yield
     except (Unsupported, UserError, TorchRuntimeError, FailOnRecompileLimitHit) as error:
-        frames = [frame for frame in getattr(error, "real_stack", None) or () if not frame.filename.startswith(_OURS)]
-        source = f"{os.path.relpath(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        frames = [frame for frame in getattr(error, "real_stack", None) or () if is_the_users(frame.filename)]
+        source = f"{short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         raise UntraceableError(str(error).strip().partition("\n")[0], source) from error
 
 

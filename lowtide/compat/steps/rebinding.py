@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TensorVariable, UserDefinedObjectVariable
+from torch._subclasses import FakeTensor
 
 from lowtide.compat import ownership
 from lowtide.compat.steps.inputs import load_through, refuse_reuse, requires_grad, same_layout
@@ -99,7 +100,7 @@ def drop_gradients_first(output: Any, read_afterwards: set[Any]) -> None:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not tensor.requires_grad
+    return type(tensor) in (Tensor, FakeTensor) and not tensor.requires_grad
 
 
 def _is_traced_tensor(variable: Any) -> bool:

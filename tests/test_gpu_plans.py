@@ -1,0 +1,94 @@
+"""Plans that are made only for a GPU, run here on a CPU. tests/integration/test_gpu.py runs them on a real one."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lowtide
+from lowtide.graph.intrinsics import Loop, is_fence
+from lowtide.model import cost
+from lowtide.model.devices import as_if_on_gpu
+from tests.helpers import assert_same_as_eager
+
+TOKENS, WIDTH, VOCAB = 250, 64, 500
+
+
+@pytest.fixture(autouse=True)
+def gpu_with_much_to_do(monkeypatch):
+    """As at a GPU's sizes, matmuls take the time and launches take none."""
+    monkeypatch.setattr(cost, "GPU", replace(cost.GPU, launch=0, entry=0, low_precision_flops=1e11))
+    monkeypatch.setattr(cost, "_SCALAR_SECONDS", 0)
+    with as_if_on_gpu():
+        yield
+
+
+class Head(nn.Module):
+    def __init__(self, loss=F.cross_entropy):
+        super().__init__()
+        self.head, self.loss = nn.Linear(WIDTH, VOCAB, bias=False, dtype=torch.bfloat16), loss
+
+    def forward(self, hidden, labels):
+        return self.loss(self.head(hidden).float(), labels)
+
+
+def batch(tokens=TOKENS):
+    return torch.randn(tokens, WIDTH, dtype=torch.bfloat16, requires_grad=True), torch.randint(VOCAB, (tokens,))
+
+
+def loops(report):
+    return [op for op in report.plans[0].graph.ops if isinstance(op.target, Loop)]
+
+
+def type_of_the_weights_sum(report):
+    (dtype,) = {value.dtype for op in loops(report) for value in op.values if value.numel == WIDTH * VOCAB}
+    return dtype
+
+
+def test_a_few_shards_sum_a_weights_gradient_in_16_bits():
+    report = assert_same_as_eager(Head(), *batch())
+    assert type_of_the_weights_sum(report) is torch.bfloat16
+    assert [loop.shards for loop in report.loops] == [8]
+
+
+def test_a_longer_batch_gets_longer_shards_and_no_more_of_them():
+    model = lowtide.apply_passes(Head(), strict=True)
+    with torch.device("meta"):
+        model, short, long = model.to("meta"), batch(), batch(TOKENS + 70)
+    for tensor in (*short, *long):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    (loop,) = loops(lowtide.explain(model, *short))
+    assert loop.target.rows_in(TOKENS) == 32
+    assert loop.target.rows_in(8 * 200) == 200
+    assert [loop.shards for loop in lowtide.explain(model, *long).loops] == [8]
+
+
+def test_torchs_own_switch_keeps_the_sum_in_float32():
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        report = assert_same_as_eager(Head(), *batch(), executor="aten")
+    finally:
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    assert type_of_the_weights_sum(report) is torch.float32
+
+
+def test_a_given_shard_size_keeps_the_sum_in_float32():
+    report = assert_same_as_eager(Head(), *batch(), executor="aten", shard_size=100)
+    assert type_of_the_weights_sum(report) is torch.float32
+
+
+def both_ways(logits, labels):
+    return F.cross_entropy(logits.T, labels) + F.cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, both_ways])
+def test_the_gradient_of_the_logits_is_made_after_a_fence(loss):
+    report = assert_same_as_eager(Head(loss), *batch(VOCAB), shard_size=70)
+    body = loops(report)[-1].target.body
+    (fence,) = filter(is_fence, body.ops)
+    before, after = body.ops[: body.position[fence]], body.ops[body.position[fence] :]
+    made = {value for op in before for value in op.values if not op.is_view}
+    wide = [value for op in after for value in op.operands if value in made and VOCAB in value.shape[1:]]
+    assert {body.producer[value].name for value in wide} == {"mm"}
