@@ -20,6 +20,7 @@ RULES = (
     "fuse_chain",
     "defer_output",
     "defer_scale",
+    "short_sums",
     "stream",
     "shard",
     "recompute",

@@ -11,7 +11,7 @@ import lowtide
 from lowtide.graph.intrinsics import Loop, is_fence
 from lowtide.model import cost
 from lowtide.model.devices import as_if_on_gpu
-from tests.helpers import assert_same_as_eager
+from tests.helpers import assert_same_as_eager, fired
 
 TOKENS, WIDTH, VOCAB = 250, 64, 500
 
@@ -74,8 +74,28 @@ def test_torchs_own_switch_keeps_the_sum_in_float32():
     assert type_of_the_weights_sum(report) is torch.float32
 
 
-def test_a_given_shard_size_keeps_the_sum_in_float32():
-    report = assert_same_as_eager(Head(), *batch(), executor="aten", shard_size=100)
+class Weighted(Head):
+    def forward(self, hidden, labels, advantages):
+        return (F.cross_entropy(self.head(hidden).float(), labels, reduction="none") * advantages).mean()
+
+
+def test_rows_with_weights_of_their_own_are_summed_in_float32():
+    advantages = torch.linspace(-1, 1, TOKENS)
+    assert "short_sums" not in fired(assert_same_as_eager(Weighted(), *batch(), advantages, executor="aten"))
+
+
+def test_the_gradient_of_a_float32_weight_is_summed_in_float32():
+    class Mixed(Head):
+        def forward(self, hidden, labels):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(hidden, labels)
+
+    assert "short_sums" not in fired(assert_same_as_eager(Mixed().float(), *batch(), executor="aten"))
+
+
+@pytest.mark.parametrize("options", [{"shard_size": 100}, {"disable": ["short_sums"]}], ids=str)
+def test_an_option_keeps_the_sum_in_float32(options):
+    report = assert_same_as_eager(Head(), *batch(), executor="aten", **options)
     assert type_of_the_weights_sum(report) is torch.float32
 
 

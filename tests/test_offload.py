@@ -12,6 +12,7 @@ import torch
 import lowtide
 from golden.optimizers import Lion, TextbookAdamW
 from lowtide.execute import host
+from lowtide.graph.intrinsics import STORE
 from lowtide.measure.meter import working_bytes
 from tests.training import Deep, assert_trains_like_eager, batch, compiled, fired, trainer, usual_step
 
@@ -79,3 +80,24 @@ def test_a_holder_of_rebound_state_keeps_its_values():
     step(t, *DATA)
     assert torch.equal(held, before)
     assert host.is_home(large_state(t.optimizer)[0])
+
+
+def test_nothing_writes_over_state_that_may_still_be_on_its_way_home():
+    class Reporting(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            weights = self.param_groups[0]["params"]
+            for weight in weights:
+                moment = self.state[weight]["moment"].lerp_(weight.grad, 0.1)
+                weight.sub_(moment @ moment.T @ moment, alpha=1e-3)
+            return sum((self.state[weight]["moment"] * 0.5).cumsum(0).max() for weight in weights)
+
+    weights = [torch.nn.Parameter(torch.randn(256, 256)) for _ in range(3)]
+    optimizer = Reporting(weights, {})
+    for weight in weights:
+        weight.grad, optimizer.state[weight]["moment"] = torch.randn_like(weight), torch.zeros_like(weight)
+    graph = lowtide.explain(compiled(optimizer, **OFFLOAD)).plans[0].graph
+    stores = {graph.root(op.args[1]): index for index, op in enumerate(graph.ops) if op.target is STORE}
+    assert len(stores) == 3
+    for stored, index in stores.items():
+        assert not [op for op in graph.ops[index:] if stored in map(graph.root, op.writes)]

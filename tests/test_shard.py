@@ -268,3 +268,8 @@ def test_ten_times_the_tokens_cost_only_their_gradients_and_per_token_values():
 
     per_token = (peak(5000) - peak(500)) / 4500
     assert 4 * WIDTH <= per_token <= 4 * WIDTH + 32
+
+
+def test_a_16_bit_maximum_finds_its_element_in_generated_code():
+    model = Head(lambda logits: (logits * 0.37 + 0.11).amax(-1).float().mean()).bfloat16()
+    assert_sharded(model, batch(dtype=torch.bfloat16)[0], executor="inductor")

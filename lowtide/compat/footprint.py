@@ -87,6 +87,8 @@ class _Tracker(TorchDispatchMode):
                 self._watch(argument.untyped_storage(), index)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default:  # a CPU's scalar, on its way into a GPU's kernel
+            return 1
         results = func(*args, **(kwargs or {}))
         for result in tree_leaves(results):
             if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.known:

@@ -102,9 +102,10 @@ def compile_kernels(
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # they keep their traced strides
     module.recompile()
+    on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
     with (
         # On a CPU the late patterns only fold sums of products into `addmm`, which rounds more than eager does.
-        inductor_settings(pattern_matcher=not all(x.is_cpu for x in inputs if isinstance(x, Tensor))),
+        inductor_settings(pattern_matcher=not on_cpu),
         inductor_settings(**inlining.settings() if inlining != USUAL_INLINING else {}),
         scope.as_tracing_context() as context,
         compile_context(CompileContext(None)),
@@ -115,7 +116,8 @@ def compile_kernels(
     ):
         metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
         context.fw_metadata = metadata
-        return compile_fx_inner(module, inputs, is_backward=bool(donated))
+        # Tuning a Triton kernel copies what it overwrites. Only in a backward does a copy too large go to the host.
+        return compile_fx_inner(module, inputs, is_backward=bool(donated) or not on_cpu)
 
 
 def finish_compiling(generated: Any) -> None:

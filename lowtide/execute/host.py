@@ -11,6 +11,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections import deque
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,9 @@ from torch import Tensor
 _homes: dict[int, bool] = {}
 # For each tensor on its way to an accelerator, by the address of its home, the end of its transfer.
 _arrivals: dict[int, torch.Event] = {}
+# The ends of the last transfers back. A tensor's memory is free only after its own, so the host must not run far ahead.
+_departures: deque[torch.Event] = deque()
+_MOST_DEPARTURES = 4
 
 
 def is_home(tensor: Tensor) -> bool:
@@ -65,8 +69,10 @@ def store(home: Tensor, tensor: Tensor) -> Tensor:
     if tensor.is_cpu:
         _leave(home.copy_(tensor))
     else:
-        _transfer(home, tensor, tensor.device)
+        _departures.append(_transfer(home, tensor, tensor.device))
         tensor.record_stream(_stream(tensor.device))
+        if len(_departures) > _MOST_DEPARTURES:
+            _departures.popleft().synchronize()
     return home
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -40,10 +41,22 @@ def _allocate(value: Value, kind: LoopResult, sizes: Sizes) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if total.is_cuda and total.dtype is torch.float32:  # cuBLAS multiplies in 16 bits and adds in 32
+    if total.is_cuda and total.dtype is torch.float32 and _cublas_widens(left):
         add: Any = torch.addmm if total.dim() == 2 else torch.baddbmm
         return add(total, left, right, out_dtype=total.dtype, out=total)
     return (total.addmm_ if total.dim() == 2 else total.baddbmm_)(left.to(total.dtype), right.to(total.dtype))
+
+
+def _cublas_widens(factor: Tensor) -> bool:
+    """Whether it can multiply in this 16-bit type and add in float32."""
+    if factor.dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return factor.dtype is torch.bfloat16 and _has_bfloat16(factor.device)
+
+
+@cache
+def _has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def random_state(device: torch.device) -> Tensor:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from lowtide.graph.intrinsics import CUT
+from lowtide.graph.intrinsics import CUT, STORE
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import same_size
 
 
+def being_stored(graph: Graph) -> set[Value]:
+    """The roots that a store may still be reading, on another stream, however late it is."""
+    return {graph.root(op.args[1]) for op in graph.ops if op.target is STORE}
+
+
 class Ownership:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._escaping = set(map(graph.root, escaping(graph)))
+        self._escaping = set(map(graph.root, escaping(graph))) | being_stored(graph)
         self._last_reader = {graph.root(value): op for op in graph.ops if not op.is_view for value in op.operands}
 
     def can_overwrite(self, value: Value, op: Op) -> bool:

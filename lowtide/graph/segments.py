@@ -12,7 +12,16 @@ from lowtide.compat.schemas import HigherOrderOperator, OpOverload
 from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import FACTORIES, allocates, is_inlinable, is_pointwise, is_product
+from lowtide.graph.kinds import (
+    FACTORIES,
+    allocates,
+    compares_bits,
+    is_inlinable,
+    is_low_precision,
+    is_pointwise,
+    is_product,
+)
+from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
 
 aten = torch.ops.aten
@@ -52,12 +61,13 @@ def needs_compiling(op: Op) -> bool:
 def segmented(graph: Graph) -> list[Op | Segment]:
     """The graph as a sequence of segments and of ops for the driver, without its views: see `views_for`."""
     runs: list[Op | list[Op]] = []
+    rounded = _compared_in_16_bits(graph)
     for op in graph.ops:
         if op.is_view:
             continue
         # Inductor drops a clone, taking every write to come last.
         is_snapshot = op.target is aten.clone.default and graph.root(op.args[0]) in graph.written
-        if is_snapshot or not is_generated(op) or _is_part_of_a_global_norm(graph, op):
+        if is_snapshot or op in rounded or not is_generated(op) or _is_part_of_a_global_norm(graph, op):
             runs.append(op)
         elif runs and isinstance(runs[-1], list):
             runs[-1].append(op)
@@ -86,6 +96,12 @@ def views_for(graph: Graph, values: tuple[Value, ...], defined: set[Value]) -> l
             value = op.args[0]
         views += reversed(chain)
     return views
+
+
+def _compared_in_16_bits(graph: Graph) -> set[Op]:
+    """A generated kernel keeps these results in float32, where they equal no maximum that was stored in 16 bits."""
+    compared = [value for op in graph.ops if compares_bits(op) for value in op.operands if is_low_precision(value)]
+    return {op for value in compared if (op := graph.producer.get(graph.base(value))) and is_pointwise(op)}
 
 
 def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
@@ -152,7 +168,7 @@ def written_through(graph: Graph) -> set[Value]:
 def donations(graph: Graph, parts: Sequence[Op | Segment], owned: Collection[Value]) -> dict[Segment, tuple[int, ...]]:
     """For each segment, the inputs whose memory it may overwrite: it is ours, and nothing reads it later."""
     ours = {*owned, *(value for op in graph.ops if allocates(op) and op.target is not CUT for value in op.values)}
-    read_later = set(map(graph.root, escaping(graph))) | written_through(graph)
+    read_later = set(map(graph.root, escaping(graph))) | written_through(graph) | being_stored(graph)
     donated = {}
     for part in reversed(parts):
         roots = [graph.root(value) for value in (part.inputs if isinstance(part, Segment) else part.operands)]

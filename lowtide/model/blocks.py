@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lowtide.compat.footprint import Event
-from lowtide.graph.intrinsics import STORE, Loop
+from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.out_forms import out_form
+from lowtide.graph.ownership import being_stored
 from lowtide.graph.segments import Segment
 from lowtide.graph.sizes import Sizes
 from lowtide.model.estimate import Estimate, Footprint, outliving
@@ -41,9 +42,7 @@ def blocks_of(
     graph: Graph, kernels: Sequence[Kernel], estimate: Estimate, sizes: Sizes, footprint: Footprint | None
 ) -> list[Block]:
     """Without `footprint`, generated code is taken to allocate what `estimate` says."""
-    # A store may still be reading its operand on another stream.
-    stored = [value for op in graph.ops if op.target is STORE for value in op.operands]
-    escapes = outliving(graph) | set(map(graph.root, stored))
+    escapes = outliving(graph) | being_stored(graph)
     held: dict[Value, Block] = {}
     for lifetime in estimate.lifetimes:
         value, kernel = lifetime.value, kernels[lifetime.first]

@@ -22,6 +22,7 @@ from lowtide.passes.shard.online import LOG_ADD_EXP
 from lowtide.passes.shard.overwrite import with_gradients_over_logits
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
+from lowtide.passes.shard.short_sums import MOST_SHARDS
 from lowtide.passes.shard.split import Combiner, Split
 from lowtide.passes.shard.stages import Stage
 
@@ -38,32 +39,17 @@ _FIRST_SHARDS = 64
 # Large, so that nothing is traced for a small count alone.
 _TRACED_ROWS = 997
 _FEW_ROWS = 4
-# Each shard rounds a 16-bit sum once more. At 12, its largest error can exceed twice eager's plus one rounding.
-_MOST_16_BIT_SHARDS = 8
 
 
-def with_loops(region: Region, stages: Sequence[Stage], context: Context, *, in_16_bits: bool = False) -> Graph:
-    """With `in_16_bits`, the loops have few shards, and sum those of `summable_in_16_bits` in their own type."""
+def with_loops(region: Region, stages: Sequence[Stage], context: Context, short: Sequence[Value] = ()) -> Graph:
+    """The sums in `short` are kept in their own type, over few shards."""
     graph = region.graph
     scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
     # The views stay, since they are the way from what a loop stored to what reads it.
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
     for stage in stages:
-        narrow = summable_in_16_bits(region, stage) if in_16_bits else []
-        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, narrow, scope, context)
+        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, short, scope, context)
     return without_dead_code(_reordered(graph, replacements))
-
-
-def summable_in_16_bits(region: Region, stage: Stage) -> list[Value]:
-    """The matmuls that cuBLAS itself may cut into a few parts and add up in 16 bits, unless the user forbids it."""
-    switches = torch.backends.cuda.matmul
-    allowed = {
-        torch.bfloat16: switches.allow_bf16_reduced_precision_reduction,
-        torch.float16: switches.allow_fp16_reduced_precision_reduction,
-    }
-    products = [op for op in stage.ops if op.target in PRODUCTS and region.placements[op].results[0] is Combiner.SUM]
-    values = [op.result for op in products if op.result in stage.stored and not is_cpu(op.result.device)]
-    return [value for value in values if value.dtype and allowed.get(value.dtype)]
 
 
 def _reordered(graph: Graph, replacements: dict[Op, list[Op]]) -> Graph:
@@ -86,7 +72,7 @@ class _Output:
     kind: LoopResult
 
 
-def _loop(region: Region, stage: Stage, narrow: Sequence[Value], scope: Scope, context: Context) -> list[Op]:
+def _loop(region: Region, stage: Stage, short: Sequence[Value], scope: Scope, context: Context) -> list[Op]:
     graph, origin = region.graph, stage.stored[0].origin
     body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")
     outputs, pieces = [], []
@@ -95,7 +81,7 @@ def _loop(region: Region, stage: Stage, narrow: Sequence[Value], scope: Scope, c
         shards = body.add(op, placement, list(region.operands(op)))
         for value, how, shard in zip(op.values, placement.results, shards, strict=True):
             if value in stage.stored:
-                outputs.append(_output(body, value, how, context.options.shard_size, widens=value not in narrow))
+                outputs.append(_output(body, value, how, context.options.shard_size, widens=value not in short))
                 pieces.append(shard)
     inputs = tuple(inside for _, _, inside in body.operands)
     computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
@@ -106,7 +92,7 @@ def _loop(region: Region, stage: Stage, narrow: Sequence[Value], scope: Scope, c
     inner = inner.but(inputs=(*(inside for _, _, inside in read), *inner.inputs[len(inputs) :]))
     rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // _FIRST_SHARDS)
     dims, kinds = tuple(dim for _, dim, _ in read), tuple(x.kind for x in outputs)
-    loop = Loop(inner, region.split.extent, rows, dims, kinds, _MOST_16_BIT_SHARDS if narrow else None)
+    loop = Loop(inner, region.split.extent, rows, dims, kinds, MOST_SHARDS if short else None)
     run = Op(loop, tuple(outside for outside, _, _ in read), {}, tuple(x.filled for x in outputs), True, origin)
     after = [op for output in outputs for op in _finished(context.builder(output.value.origin), output)]
     return [*body.before.ops, run, *after]

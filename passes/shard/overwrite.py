@@ -10,7 +10,7 @@ import torch
 
 from lowtide.graph.intrinsics import fence
 from lowtide.graph.ir import Graph, Op, Value, call, substitute
-from lowtide.graph.kinds import FACTORIES, factors, is_pointwise, is_product
+from lowtide.graph.kinds import FACTORIES, compares_bits, factors, is_pointwise, is_product
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 
@@ -49,7 +49,7 @@ def _gains(body: Graph, recipe: list[Op]) -> bool:
     logits = {body.producer[x] for x in wide if is_product(body.producer[x]) and x.dtype == gradient.dtype}
     others = [(op, value) for value in wide for op in body.users[value] if op not in recipe]
     is_shared = bool(logits) and logits <= body.ancestors(value for _, value in others)
-    return is_shared and all(body.position[op] < end for op, _ in others)
+    return is_shared and not any(map(compares_bits, recipe)) and all(body.position[op] < end for op, _ in others)
 
 
 def _by_rows(body: Graph, gradient: Value) -> Graph:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 
@@ -15,7 +14,8 @@ from lowtide.graph.sizes import evaluate
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
-from lowtide.passes.shard.loops import summable_in_16_bits, with_loops
+from lowtide.passes.shard.loops import with_loops
+from lowtide.passes.shard.short_sums import short_sums
 from lowtide.report.record import Rewrite
 
 aten = torch.ops.aten
@@ -133,10 +133,12 @@ def _accumulators(
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
-    spared = max(sum(map(region.graph.nbytes, summable_in_16_bits(region, stage))) for stage in attempt.stages)
-    if context.options.shard_size is None and spared > _BURDEN * peak:
-        rewrite = replace(rewrite, detail=f"{rewrite.detail}, with sums in 16 bits")
-        yield Proposal(with_loops(region, attempt.stages, context, in_16_bits=True), [rewrite, *more])
+    is_allowed = context.options.shard_size is None and context.options.allows("short_sums")
+    short = short_sums(region, attempt.stages) if is_allowed else []
+    if sum(map(region.graph.nbytes, short)) > _BURDEN * peak:
+        detail = f"{short[0].describe(region.graph.sizes)} is summed over the shards in its own type"
+        rewrites = [rewrite, *more, Rewrite("short_sums", detail, short[0].origin.source)]
+        yield Proposal(with_loops(region, attempt.stages, context, short), rewrites)
 
 
 def _explain_obstacle(attempt: Attempt, context: Context) -> None:

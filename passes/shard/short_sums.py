@@ -1,0 +1,60 @@
+"""Which of a loop's matmuls may be summed over its shards in their own 16-bit type, with no float32 copy of a weight.
+
+cuBLAS does the same within one matmul, unless the user forbids it. Each shard rounds the sum so far, so there must be
+few shards, and the loss must not set them against each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from lowtide.graph.intrinsics import CUT
+from lowtide.graph.ir import Graph, Value
+from lowtide.graph.kinds import PRODUCTS, is_product
+from lowtide.model.devices import is_cpu
+from lowtide.passes.shard.region import Region
+from lowtide.passes.shard.split import Combiner
+from lowtide.passes.shard.stages import Stage
+
+# With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.
+MOST_SHARDS = 8
+
+
+def short_sums(region: Region, stages: Sequence[Stage]) -> list[Value]:
+    graph, (stage, *later) = region.graph, stages
+    sums = [op.result for op in stage.ops if op.target in PRODUCTS and Combiner.SUM in region.placements[op].results]
+    sums = [value for value in sums if value in stage.stored and _is_allowed(value) and _stays_short(graph, value)]
+    # A second loop, like a weight for each row, can push some rows up and others down, as a preference loss does.
+    return sums if sums and not later and not _weighs_its_rows(region, stage) else []
+
+
+def _is_allowed(value: Value) -> bool:
+    switches = torch.backends.cuda.matmul
+    if is_cpu(value.device):
+        return False
+    if value.dtype is torch.bfloat16:
+        return bool(switches.allow_bf16_reduced_precision_reduction)
+    return value.dtype is torch.float16 and bool(switches.allow_fp16_reduced_precision_reduction)
+
+
+def _stays_short(graph: Graph, gradient: Value) -> bool:
+    """Under autocast the weight is float32, and its gradient is judged by that type's rounding."""
+    return {value.dtype for value in graph.inputs if value.numel == gradient.numel} == {gradient.dtype}
+
+
+def _weighs_its_rows(region: Region, stage: Stage) -> bool:
+    """Whether anything but the matmuls' factors brings real numbers from the caller into each row."""
+    graph = region.graph
+    read = [(op, value, split) for op in stage.ops for value, split in region.operands(op)]
+    by_row = [x for op, x, split in read if split and not is_product(op) and not region.flows(x, split)]
+    factors = {graph.base(value) for op in stage.ops if is_product(op) for value in op.operands}
+    pending, seen = [value for value in by_row if graph.base(value) not in factors], set()
+    while pending:
+        if (value := pending.pop()) not in seen and value.is_floating and value.numel != 1:
+            if (maker := graph.producer.get(value)) is None or maker.target is CUT:
+                return True
+            seen.add(value)
+            pending += maker.operands
+    return False
