@@ -109,3 +109,16 @@ def test_no_loop_takes_in_a_reader_of_an_accumulator():
     args = torch.randn(1, 2).double(), torch.randn(1, 2).double().expand(2, 1, 2), torch.tensor([[0], [1]]), *weights
     compiled = lowtide.apply_passes(gradients, executor="aten", budget="min", shard_size=2, strict=True)
     torch.testing.assert_close(compiled(*args), gradients(*args))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :-1], lambda x: x.T], ids=["sliced", "transposed"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_returned_beside_its_detached_twin(view, dynamic):
+    def twins(x):
+        seen = view(x * 2)
+        return seen, seen.detach()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    seen, twin = torch.compile(twins, backend="lowtide", options={"executor": "aten"}, dynamic=dynamic)(x)
+    assert torch.equal(twin, view(x * 2))
+    assert (twin.data_ptr(), twin.requires_grad) == (seen.data_ptr(), False)

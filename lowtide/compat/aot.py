@@ -87,6 +87,7 @@ def traced_jointly(
         state = create_aot_state(stack, function, fakes, descriptions, config, fake_mode, shape_env)
         captured = aot_stage1_graph_capture(state, function)
         metadata = state.fw_metadata
+        _mend_detached_twins(metadata)
         obstacle = None
         if captured.maybe_subclass_meta is not None:
             obstacle = "the graph takes or returns tensor subclasses"
@@ -100,6 +101,14 @@ def traced_jointly(
             captured.graph_module, state.needs_autograd, _returns(metadata), fake_mode, obstacle,
             state, captured.wrappers, lifted,
         )  # fmt: skip
+
+
+def _mend_detached_twins(metadata: Any) -> None:
+    """For `return view, view.detach()`, torch makes the second from the first, by taking the same views again."""
+    for info in metadata.output_info:
+        is_twin = info.output_type is OutputType.alias_of_intermediate_base_is_user_output and not info.requires_grad
+        if is_twin and info.view_meta_sequence:
+            info.view_meta_sequence.sequence = []
 
 
 def _returns(metadata: Any) -> Returns:
