@@ -270,6 +270,8 @@ def test_ten_times_the_tokens_cost_only_their_gradients_and_per_token_values():
     assert 4 * WIDTH <= per_token <= 4 * WIDTH + 32
 
 
-def test_a_16_bit_maximum_finds_its_element_in_generated_code():
-    model = Head(lambda logits: (logits * 0.37 + 0.11).amax(-1).float().mean()).bfloat16()
-    assert_sharded(model, batch(dtype=torch.bfloat16)[0], executor="inductor")
+@pytest.mark.parametrize("shard_size", [ROWS, None])
+def test_a_16_bit_maximum_finds_its_element_in_generated_code(shard_size):
+    model = Head(lambda logits: (logits * 0.37 + 0.11).amax(-1).mean()).bfloat16()
+    report = assert_same_as_eager(model, batch(dtype=torch.bfloat16)[0], shard_size=shard_size)
+    assert ("shard" in fired(report)) == bool(shard_size)

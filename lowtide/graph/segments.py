@@ -99,9 +99,17 @@ def views_for(graph: Graph, values: tuple[Value, ...], defined: set[Value]) -> l
 
 
 def _compared_in_16_bits(graph: Graph) -> set[Op]:
-    """A generated kernel keeps these results in float32, where they equal no maximum that was stored in 16 bits."""
-    compared = [value for op in graph.ops if compares_bits(op) for value in op.operands if is_low_precision(value)]
-    return {op for value in compared if (op := graph.producer.get(graph.base(value))) and is_pointwise(op)}
+    """A generated kernel keeps these results in float32, where they equal no maximum that was stored in 16 bits.
+
+    What crosses the cut is stored anyway, and each half must get the segments that it has in the whole graph.
+    """
+    found = set()
+    for op in filter(compares_bits, graph.ops):
+        for value in filter(is_low_precision, op.operands):
+            if (maker := graph.producer.get(graph.base(value))) and is_pointwise(maker):
+                between = graph.ops[graph.position[maker] : graph.position[op]]
+                found |= set() if any(each.target is CUT for each in between) else {maker}
+    return found
 
 
 def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
