@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 import lowtide
+from lowtide.execute.intrinsics import random_state
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import named_leaves, snapshot, training_state
 from lowtide.report.record import recording
@@ -97,7 +98,7 @@ class _Run:
             returned = self.step(self.model, batches)
             state = {**dict(self.model.named_parameters()), **training_state(self.model, batches)}
             results |= snapshot({f"call{index}": {"returned": returned, "momenta": self.model.momenta, **state}})
-        return named_leaves(results) | {"next random numbers": torch.randint(1000, (8,), device=self.device)}
+        return named_leaves(results) | {"random state": random_state(torch.device(self.device))}
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
