@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.model.devices import has_float64
+
 aten = torch.ops.aten
 
 _NONE, _MEAN = 0, 1
@@ -52,8 +54,8 @@ def nll_loss(
     if reduction == _NONE:
         return losses, total if scores.dim() == 1 else scores.new_zeros(())
     # The sum may not fit in float16 where the mean does, and in float32 it would be a rounding or two off eager's.
-    has_float64 = scores.dtype is torch.float32 and scores.device.type in ("cpu", "cuda")
-    exact = torch.float64 if has_float64 else torch.promote_types(scores.dtype, torch.float32)
+    widens = scores.dtype is torch.float32 and has_float64(scores.device)
+    exact = torch.float64 if widens else torch.promote_types(scores.dtype, torch.float32)
     if reduction != _MEAN:
         return losses.sum(dtype=exact).to(scores.dtype), total
     divisor = counts.sum() if weight is None else weights.sum(dtype=exact)

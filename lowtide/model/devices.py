@@ -15,6 +15,10 @@ def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu" and not _as_if_on_gpu.get()
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
 @contextmanager
 def as_if_on_gpu() -> Iterator[None]:
     """Plan for a GPU. A torch that was built without CUDA cannot even trace fake tensors on one."""

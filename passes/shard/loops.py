@@ -15,7 +15,7 @@ from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified, without_dead_code
 from lowtide.graph.sizes import dense_strides, evaluate
-from lowtide.model.devices import is_cpu
+from lowtide.model.devices import has_float64, is_cpu
 from lowtide.passes.context import Context
 from lowtide.passes.shard.body import Body, neutral, shard_of
 from lowtide.passes.shard.online import LOG_ADD_EXP
@@ -112,8 +112,8 @@ def _accumulator_type(graph: Graph, value: Value, most_rows: int | None) -> torc
         return torch.float32
     # A matmul is a running sum already, of blocks of a few hundred rows.
     is_like_eager = graph.producer[value].target in PRODUCTS and (most_rows or _FEW_ROWS) >= _FEW_ROWS
-    has_float64 = value.device.type in ("cpu", "cuda")
-    return torch.float64 if value.dtype is torch.float32 and has_float64 and not is_like_eager else value.dtype
+    widens = value.dtype is torch.float32 and has_float64(value.device) and not is_like_eager
+    return torch.float64 if widens else value.dtype
 
 
 def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
