@@ -44,6 +44,7 @@ class Options:
     strict: bool = False
     offload: str | None = None
     arena: bool = False
+    short_sums: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "budget", parse_budget(self.budget))
@@ -52,6 +53,7 @@ class Options:
         _check_choice("offload", self.offload, (None, "optimizer"))
         _check_choice("strict", self.strict, (False, True))
         _check_choice("arena", self.arena, (False, True))
+        _check_choice("short_sums", self.short_sums, (False, True))
         rows = self.shard_size
         if rows is not None:
             if isinstance(rows, bool) or not isinstance(rows, numbers.Integral) or rows < 1:
@@ -65,6 +67,10 @@ class Options:
             if name not in known:
                 raise TypeError(_unknown("option", name, known))
         return cls(**(given or {}))
+
+    @property
+    def has_byte_budget(self) -> bool:
+        return isinstance(self.budget, int)
 
     def allows(self, rule: str) -> bool:
         return rule not in self.disable

@@ -56,7 +56,7 @@ def plan(
     graph: Graph, options: Options, spare_outputs: frozenset[Value] = frozenset(), footprint: Footprint | None = None
 ) -> Plan:
     """With `footprint`, the chosen plan is compiled, and its rows and its peak go by the compiled code."""
-    context = Context(options, Model(options.executor, graph.sizes), spare_outputs)
+    context = Context(options, Model(options.executor, graph.sizes, bounded=options.has_byte_budget), spare_outputs)
     if all(op.is_view for op in graph.ops):
         return _unrewritten(graph, context)
     if len(graph.ops) > MOST_OPS:
@@ -94,7 +94,7 @@ class _Search:
         self.options, self.model = context.options, context.model
         self.unrewritten = self._candidate(partitioned(graph, context))
         self.objective = Objective(self.options.budget, self.unrewritten.estimate)
-        self.exact = Model(self.options.executor, graph.sizes, footprint)
+        self.exact = Model(self.options.executor, graph.sizes, footprint, bounded=self.model.bounded)
         self.drafts: dict[Candidate, Candidate] = {}
         self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}
         self.sound: set[Op] = set()

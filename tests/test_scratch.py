@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from lowtide.compat.dispatch import tree_leaves, tree_map
-from lowtide.graph.ir import Op, Value
+from lowtide.compat.dispatch import tree_leaves
 from lowtide.measure.meter import working_bytes
-from lowtide.model.scratch import scratch_bytes
+from lowtide.model.scratch import scratch_of_call
 
 aten = torch.ops.aten
 
@@ -16,13 +15,9 @@ SLACK = 8 << 10
 
 def assert_bounded(target, *args, within):
     """The prediction is at least the measured peak, and at most `within` times it."""
-
-    def as_value(leaf):
-        return Value("", tuple(leaf.shape), leaf.stride(), leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
-
-    results = tree_leaves(target(*args))
-    op = Op(target, tree_map(as_value, args), {}, tuple(map(as_value, results)))
-    predicted = scratch_bytes(op, {}) + sum(value.nbytes({}) for value in op.values)
+    results = target(*args)
+    predicted = scratch_of_call(torch.device("cpu"), target, args, {}, results)
+    predicted += sum(result.nbytes for result in tree_leaves(results) if result is not None)
     measured = working_bytes(lambda: target(*args), settle=False)
     assert measured - SLACK <= predicted <= within * measured
 

@@ -103,7 +103,9 @@ class Program:
     def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
         if isinstance(planned, PlacedPlan):
             return planned.at(sizes).estimate
-        return Model(planned.executor, sizes, self._footprint).estimate(planned.graph)
+        return Model(planned.executor, sizes, self._footprint, bounded=self.options.has_byte_budget).estimate(
+            planned.graph
+        )
 
     def _check_budget(self, planned: Plan) -> None:
         budget, estimate = self.options.budget, planned.estimate

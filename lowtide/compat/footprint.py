@@ -20,7 +20,8 @@ class Event(NamedTuple):
     """Bytes taken, or given back if negative. `input` says which input's those are, if they are an input's.
 
     `buffer` numbers the memory, the tensor inputs' first. `requested` is true if the wrapper itself asked for it, and
-    not a library. At the end comes an event of no bytes for each `output`, which says the buffer that it is in.
+    not a library. A library call that takes `scratch` bytes while it runs has an event of no bytes after those of its
+    results. At the end comes an event of no bytes for each `output`, which says the buffer that it is in.
     """
 
     nbytes: int
@@ -28,12 +29,15 @@ class Event(NamedTuple):
     buffer: int = -1
     requested: bool = False
     output: int | None = None
+    scratch: int = 0
 
 
 Tracer = Callable[[list[Any]], list[Event]]
+# Of an operator, its arguments, its keywords and its results.
+Scratch = Callable[[Any, Any, Any, Any], int]
 
 
-def allocation_tracer(generated: Any) -> Tracer:
+def allocation_tracer(generated: Any, scratch: Scratch) -> Tracer:
     """The result takes the wrapper's arguments in a list, which it empties."""
     from torch._inductor.select_algorithm import extern_kernels
 
@@ -45,7 +49,7 @@ def allocation_tracer(generated: Any) -> Tracer:
     leading = [None] * (len(wrapper.args.args) - 1)  # in some versions it is a method
 
     def trace(arguments: list[Any]) -> list[Event]:
-        with _Tracker(arguments) as tracker:
+        with _Tracker(arguments, scratch) as tracker:
             outputs = names["call"](*leading, arguments)
         tensors = [(index, each) for index, each in enumerate(outputs) if isinstance(each, Tensor)]
         return tracker.events + [Event(0, None, tracker.known[x.untyped_storage()], output=at) for at, x in tensors]
@@ -77,8 +81,9 @@ def _view(tensor: Tensor, shape: Sequence[int], stride: Sequence[int], offset: i
 
 
 class _Tracker(TorchDispatchMode):
-    def __init__(self, arguments: Sequence[Any]) -> None:
+    def __init__(self, arguments: Sequence[Any], scratch: Scratch) -> None:
         super().__init__()
+        self._scratch = scratch
         self.events: list[Event] = []
         self.known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
@@ -94,6 +99,8 @@ class _Tracker(TorchDispatchMode):
             if isinstance(result, Tensor) and (storage := result.untyped_storage()) not in self.known:
                 requested = func is torch.ops.aten.empty_strided.default
                 self.events.append(Event(storage.nbytes(), None, self._watch(storage, None), requested))
+        if scratch := self._scratch(func, args, kwargs or {}, results):
+            self.events.append(Event(0, scratch=scratch))
         return results
 
     def _watch(self, storage: Any, index: int | None) -> int:

@@ -84,7 +84,7 @@ def _traced(
         elif event.nbytes < 0:
             if block and (event.input is None or block in dying):
                 block.last = max(block.last, now)
-        elif event.input is None and block is None:
+        elif event.input is None and block is None and not event.scratch:
             site = (site_of(segment), requests) if event.requested else None
             requests += event.requested
             known[event.buffer] = Block(site, event.nbytes, now, now)

@@ -1,56 +1,32 @@
-"""The cost model. It ranks plans, so only the ratios between its constants matter.
-
-They are fixed rather than measured, so that a program gets the same plan on every run and on every rank.
-"""
+"""The cost model: the time of each kernel, from the constants in machines.py."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cache
-
-import torch
+from typing import NamedTuple
 
 from lowtide.graph.intrinsics import CUT, Constant, OnDemand
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import factors, is_heavy, is_low_precision, is_product
 from lowtide.graph.sizes import Sizes, concrete, evaluate
-from lowtide.model.devices import is_cpu
 from lowtide.model.kernels import Kernel
+from lowtide.model.machines import CPU, machine_for
 from lowtide.model.scratch import scratch_bytes
 
 _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
 _CACHE_SPEEDUP = 2.5
+# In seconds. The driver queues about a thousand launches, and then makes the host wait.
+_LONGEST_QUEUE = 0.02
 _SCALAR_BYTES, _SCALAR_SECONDS = 32, 1.5e-6
 
 
-@dataclass(frozen=True)
-class Machine:
-    flops: float  # of float32 matmuls, per second
-    low_precision_flops: float
-    bandwidth: float  # bytes per second
-    launch: float  # seconds for one ATen call
-    entry: float  # seconds to enter generated code
-    element: float  # seconds for one simple op on one element
-    transcendental: float
-    cache: int  # a kernel that moves at most these bytes finds them in the last level of cache
-    # glibc takes a block above this size from the kernel each time, and every page of it faults.
-    mapped_above: float = math.inf
-    mapping_bandwidth: float = math.inf
-    # A CPU's matmul wakes its threads, and copies its operands into tiles.
-    heavy_launch: float = 0.0
-    heavy_traffic: float = 1.0
+class Time(NamedTuple):
+    """The seconds that a kernel takes of the host, and of an accelerator."""
 
-
-CPU = Machine(
-    130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20,
-    mapped_above=32 << 20, mapping_bandwidth=4e9, heavy_launch=20e-6, heavy_traffic=1.5,
-)  # fmt: skip
-GPU = Machine(50e12, 680e12, 3.5e12, 6e-6, 30e-6, 2e-14, 2e-13, 24 << 20, heavy_traffic=0.3)
-
-
-def machine_for(device: torch.device) -> Machine:
-    return CPU if is_cpu(device) else GPU
+    host: float
+    device: float
 
 
 class Costs:
@@ -62,36 +38,44 @@ class Costs:
         self._arithmetic = cache(lambda op: arithmetic_seconds(op, sizes))
         self._touched = cache(lambda value: touched_bytes(value, sizes))
 
-    def seconds(self, kernel: Kernel, allocated: int) -> float:
+    def time(self, kernel: Kernel, allocated: int) -> Time:
         """`allocated` is the bytes of new memory that it writes to."""
         op = kernel.op
         if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
-            return 0.0
+            return Time(0.0, 0.0)
         machine = machine_for(op.result.device)
+        entry = machine.entry if kernel.enters else 0
         moved = sum(map(self._touched, (*kernel.reads, *op.values)))
         if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
             moved -= 2 * self._touched(op.result)
         if moved <= _SCALAR_BYTES:  # such as an optimizer's bias corrections, which the host works out
-            return _SCALAR_SECONDS + (machine.entry if kernel.enters else 0)
-        time = moved / (machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1))
+            return Time(_SCALAR_SECONDS + entry, 0.0)
+        work = moved / (machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1))
         if is_heavy(op):
-            time = machine.heavy_launch + machine.heavy_traffic * time
-        time += math.fsum(map(self._arithmetic, kernel.fused or (op,)))
+            work = machine.heavy_launch + machine.heavy_traffic * work
+        work += math.fsum(map(self._arithmetic, kernel.fused or (op,)))
         if allocated > machine.mapped_above:
-            time += allocated / machine.mapping_bandwidth
-        launch = machine.launch / 4 if kernel.fused else machine.launch
-        return time + launch + (machine.entry if kernel.enters else 0)
+            work += allocated / machine.mapping_bandwidth
+        launch = entry + (machine.launch / 4 if kernel.fused else machine.launch)
+        return Time(launch + work, 0.0) if machine is CPU else Time(launch, work + machine.launch / 3)
 
     def seconds_alone(self, op: Op) -> float:
         """The time of `op` as a kernel of its own."""
-        return 0.0 if op.is_view else self.seconds(Kernel(op, op.operands, op.values), 0)
+        return 0.0 if op.is_view else max(self.time(Kernel(op, op.operands, op.values), 0))
+
+
+def overlapped(times: Iterable[Time]) -> Iterator[float]:
+    """What each kernel adds to the whole. The host's time costs nothing while the device still has work queued."""
+    queued = 0.0
+    for host, device in times:
+        yield max(0.0, host - queued) + device
+        queued = min(max(0.0, queued - host) + device, _LONGEST_QUEUE)
 
 
 def arithmetic_seconds(op: Op, sizes: Sizes) -> float:
     machine = machine_for(op.result.device)
     if is_heavy(op):
-        low = any(map(is_low_precision, op.operands))
-        return _flops(op, sizes) / (machine.low_precision_flops if low else machine.flops)
+        return _flops(op, sizes) / machine.flops(next(filter(is_low_precision, op.operands), op.result).dtype)
     slow = op.is_random or _is_transcendental(op.name)
     elements = max(evaluate(value.numel, sizes) for value in (*op.values, *op.operands[:1] * (not op.writes)))
     return elements * (machine.transcendental if slow else machine.element)

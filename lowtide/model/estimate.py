@@ -13,8 +13,10 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.segments import Segment
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.model.cost import Costs, machine_for
+from lowtide.model.cost import Costs, Time, overlapped
+from lowtide.model.devices import most_rounding
 from lowtide.model.kernels import Kernel, kernels_of
+from lowtide.model.machines import CPU, machine_for
 
 Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
 
@@ -80,10 +82,13 @@ class Model:
     """Estimates graphs for one executor at one choice of sizes.
 
     Inside a generated segment it goes by Inductor's rules of thumb. Given `footprint`, it asks the compiled code.
+    A `bounded` model counts the most that a GPU's allocator may add to each block, as a byte budget must.
     """
 
-    def __init__(self, executor: str, sizes: Sizes, footprint: Footprint | None = None) -> None:
-        self.executor, self.sizes, self.footprint = executor, sizes, footprint
+    def __init__(
+        self, executor: str, sizes: Sizes, footprint: Footprint | None = None, *, bounded: bool = False
+    ) -> None:
+        self.executor, self.sizes, self.footprint, self.bounded = executor, sizes, footprint, bounded
         self.costs = Costs(sizes)
         self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
         self._bodies: dict[tuple[str, int], Estimate] = {}
@@ -109,7 +114,7 @@ class Model:
         shard = self.body(op.target, rows)
         time = (full + (rest and (1 + rest / rows) / 2)) * shard.seconds  # a short last shard still reads the weights
         time += (full + bool(rest)) * len(op.target.body.inputs) * machine.launch / 4
-        filled = sum(value.nbytes(self.sizes) for value in op.values)
+        filled = sum(value.nbytes(self.sizes) for value in op.values if not op.writes)
         return shard.working, time + filled / machine.bandwidth
 
     def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
@@ -131,16 +136,18 @@ class Model:
                 last = len(kernels) if op.target is CUT else max(index, last_read.get(value, index))
                 spans[value] = index, freed_at[last]
             if isinstance(op.target, Loop):
-                extra, time = self.loop(op, op.target.rows)
+                extra, seconds = self.loop(op, op.target.rows)
+                time = Time(seconds, 0.0) if machine_for(op.result.device) is CPU else Time(0.0, seconds)
             else:
-                extra, time = 0 if kernel.fused else costs.scratch(op), costs.seconds(kernel, allocated)
+                extra, time = 0 if kernel.fused else costs.scratch(op), costs.time(kernel, allocated)
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
         homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
         held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
-        estimate = Estimate([kernel.op for kernel in kernels], scratch, times, lifetimes, held)
-        return self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
+        estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)
+        estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
+        return _with_rounding(estimate) if self.bounded else estimate
 
     def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
         """Bring each segment's peak to that of its compiled code, by way of its kernels' scratch bytes."""
@@ -159,14 +166,26 @@ class Model:
             roots = [graph.root(value) for value in kernel.enters.segment.inputs]
             dying = {root: index for index, root in enumerate(roots) if root in ends and ends[root].last < span.stop}
             freed = {index: ends[root].nbytes for root, index in dying.items() if root not in escapes}
-            changes = (nbytes if index is None else -freed.get(index, 0) for nbytes, index, *_ in events)
+            changes = (event.nbytes if event.input is None else -freed.get(event.input, 0) for event in events)
+            during = (live + event.scratch for live, event in zip(accumulate(changes), events, strict=True))
             before = stored[first] - sum(ends[value].nbytes for value in kernel.creates)
             before += sum(ends[root].nbytes for root in dying if ends[root].last < first)  # overwritten at once
-            peak = before + max(accumulate(changes, initial=0))
-            highest = max(span, key=stored.__getitem__)
+            peak = before + max([0, *during])
+            highest = max(span, key=estimate.live.__getitem__)
             for index in span:
-                scratch[index] += peak - stored[index] if index == highest else min(0, peak - stored[index])
+                room = peak - stored[index]
+                scratch[index] = room if index == highest else min(scratch[index], room)
         return replace(estimate, scratch=scratch)
+
+
+def _with_rounding(estimate: Estimate) -> Estimate:
+    """The scratch of a kernel is taken to be one more block."""
+    extra = [replace(each, nbytes=most_rounding(each.nbytes, each.value.device)) for each in estimate.lifetimes]
+    scratch = [
+        nbytes + (most_rounding(nbytes, op.result.device) if op.values else 0)
+        for op, nbytes in zip(estimate.ops, estimate.scratch, strict=True)
+    ]
+    return replace(estimate, scratch=replace(estimate, lifetimes=extra, scratch=scratch).live)
 
 
 def outliving(graph: Graph) -> set[Value]:

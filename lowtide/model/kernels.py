@@ -12,9 +12,9 @@ import torch
 
 from lowtide.compat.inductor import USUAL_INLINING, Inlining
 from lowtide.graph.cached import remembered
-from lowtide.graph.intrinsics import ROWS
+from lowtide.graph.intrinsics import ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import allocates, is_inlinable, is_reduction
+from lowtide.graph.kinds import allocates, is_heavy, is_inlinable, is_reduction
 from lowtide.graph.segments import Segment, donations, segmented
 from lowtide.graph.sizes import symbols_in
 from lowtide.model.devices import is_cpu
@@ -25,6 +25,9 @@ aten = torch.ops.aten
 _SLOW_ON_CPU = {"exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"}
 # Most of what a loop's body reads is one number for each row, and a GPU computes far quicker than it reads.
 _INLINING_IN_GPU_LOOPS = Inlining(32, 32, 150)
+# Where forward and backward share a segment, a buffer waits from one to the other, often in float32. A norm of a
+# residual sum has five or six reads.
+_INLINING_INTO_BACKWARD = USUAL_INLINING._replace(reads_if_shared=8)
 
 # A generated copy of the first operand, then a write into that copy.
 _SCATTERS = {
@@ -45,8 +48,7 @@ class Kernel:
     op: Op
     reads: Collection[Value]
     creates: tuple[Value, ...]
-    # Generated code only:
-    fused: Collection[Op] = ()
+    fused: Collection[Op] = ()  # in generated code
     overwritable: Collection[Value] = ()  # what its result may take the place of, if this is the last read
     frees: bool = True  # a CPU's neighbouring kernels are one call, and nothing is freed inside it
     enters: Entry | None = None  # on the first of its segment
@@ -65,12 +67,18 @@ def kernels_of(graph: Graph, executor: str, owned: Collection[Value] = ()) -> li
 
 def inlining_of(segment: Segment) -> Inlining:
     results = [op.result for op in segment.ops if not op.is_view]
-    is_in_gpu_loop = not is_cpu(results[0].device) and any(ROWS in symbols_in(value.shape) for value in results)
-    return _INLINING_IN_GPU_LOOPS if is_in_gpu_loop else USUAL_INLINING
+    if is_cpu(results[0].device):
+        return USUAL_INLINING
+    if any(ROWS in symbols_in(value.shape) for value in results):
+        return _INLINING_IN_GPU_LOOPS
+    has_both_ways = len({op.origin.backward for op in segment.ops if is_heavy(op)}) == 2
+    return _INLINING_INTO_BACKWARD if has_both_ways else USUAL_INLINING
 
 
 def _call(graph: Graph, op: Op) -> Kernel:
-    return Kernel(op, op.operands, op.values if allocates(op) else ())
+    results = op.target.results if isinstance(op.target, Loop) else ()
+    taken = [op.args[result.over] for result in results if result.over is not None]
+    return Kernel(op, op.operands, op.values if allocates(op) else (), overwritable=taken)
 
 
 @remembered

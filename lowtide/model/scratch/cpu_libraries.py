@@ -8,7 +8,8 @@ import torch
 
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_low_precision
-from lowtide.graph.sizes import Sizes, concrete, dense_strides
+from lowtide.graph.sizes import Sizes, concrete
+from lowtide.model.scratch.copies import convolution_copies, has_channels_last, unless_heads_are_inner
 
 _LANES = 16  # oneDNN rounds channels up to a vector's width
 _TABLES = 8 << 10  # per thread
@@ -19,8 +20,7 @@ def convolution_bytes(op: Op, sizes: Sizes) -> int:
     """A bound, since oneDNN picks its kernels by the CPU."""
     named = op.named
     source, weight, output = named["input"], named["weight"], named.get("grad_output", op.result)
-    last = is_channels_last(source) or is_channels_last(weight)
-    copies = sum(x.nbytes(sizes) for x in op.operands if not (is_channels_last(x) if last else is_contiguous(x)))
+    last, copies = has_channels_last(op), convolution_copies(op, sizes)
     batch, channels, *_ = concrete(source.shape, sizes)
     *_, window = filters = concrete(weight.shape, sizes)
     is_small = (
@@ -55,17 +55,7 @@ def attention_bytes(op: Op, sizes: Sizes) -> int:
     per_score = max(4, itemsize) + (2 * itemsize if is_low_precision(named["query"]) else 0)
     if (gradient := named.get("grad_out")) is None:
         return torch.get_num_threads() * (tile * per_score + rows * (2 + width) * max(4, itemsize))
-    copy = 0 if gradient.has_strides(dense_strides(gradient.shape, (0, 2, 1, 3))) else gradient.nbytes(sizes)
-    return copy + torch.get_num_threads() * (2 * tile * per_score + 4 * rows)
-
-
-def is_contiguous(value: Value) -> bool:
-    return value.has_strides(dense_strides(value.shape))
-
-
-def is_channels_last(value: Value) -> bool:
-    order = (0, *range(2, value.rank), 1)
-    return value.rank > 3 and value.has_strides(dense_strides(value.shape, order)) and not is_contiguous(value)
+    return unless_heads_are_inner(gradient, sizes) + torch.get_num_threads() * (2 * tile * per_score + 4 * rows)
 
 
 def _blocked(value: Value, sizes: Sizes, groups_along: dict[int, int]) -> int:
