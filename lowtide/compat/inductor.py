@@ -16,6 +16,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, compile_context
 
+from lowtide.compat.cascades import summing_in_cascades
 from lowtide.compat.symbolic import Scope
 
 _SETTINGS = {
@@ -113,6 +114,7 @@ def compile_kernels(
         V.set_fake_mode(scope.mode),
         enable_python_dispatcher(),
         _without_waiting(),
+        summing_in_cascades(),
     ):
         metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
         context.fw_metadata = metadata
