@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
 from torch.library import _scoped_library
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from lowtide.compat.attention import attention_as_on_gpu
+
 aten = torch.ops.aten
 
 
@@ -81,7 +83,7 @@ def gpu_attention() -> Iterator[None]:
 
     def attention(_: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if is_fake(query):
-            return _fused_attention(query, *args, **kwargs)
+            return attention_as_on_gpu(query, *args, **kwargs)
         return op.decompose(query, *args, **kwargs)
 
     with _overridden(op, attention, ("AutogradCPU",)):
@@ -99,31 +101,3 @@ def _overridden(op: Any, kernel: Callable[..., Any], keys: Sequence[str]) -> Ite
             yield
     finally:
         op._dispatch_cache.clear()
-
-
-def _fused_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """The kernel that CUDA would choose."""
-    is_fused = query.dim() == 4 and query.dtype is not torch.float64
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
-    if is_fused and is_half and attn_mask is None and query.shape[-1] == value.shape[-1] <= 256:
-        return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        attn_mask = torch.where(attn_mask, query.new_zeros(()), float("-inf"))
-    if not is_fused or query.shape[1] != key.shape[1]:
-        return aten._scaled_dot_product_attention_math(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )[0]
-    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], key.shape[2])
-    trains = any(tensor.requires_grad for tensor in (query, key, value))
-    efficient = aten._scaled_dot_product_efficient_attention
-    return efficient(query, key, value, bias, trains, dropout_p, is_causal, scale=scale)[0]
