@@ -2,6 +2,8 @@
 
 x = fetch(home)          ->   x = arrive(start(home), home)    each one starts an update early
 copy_(home, evict(y))    ->   store(home, y)                   and a last op waits for all of them
+
+An accelerator keeps `y` until `depart(y, home)`, one update later, so the memory model sees how long it lives.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ from itertools import pairwise
 
 import torch
 
-from lowtide.graph.intrinsics import ARRIVE, DRAIN, EVICT, FETCH, STORE, is_fence
+from lowtide.graph.intrinsics import ARRIVE, DRAIN, EVICT, FETCH, STORE, Transfer, is_fence
 from lowtide.graph.ir import Graph, Op, call
 from lowtide.graph.kinds import is_eviction, is_fetch
 from lowtide.graph.order import ordered
@@ -21,6 +23,8 @@ from lowtide.report.record import Rewrite
 from lowtide.report.units import size_text
 
 aten = torch.ops.aten
+
+_DEPART = Transfer("depart")
 
 
 def offload(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -32,7 +36,9 @@ def offload(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         devices = dict.fromkeys(op.args[1].device for op in stored)
         drains = [Op(DRAIN, (device,), {}, ()) for device in devices]
         detail = f"keeps {size_text(nbytes)} of state on the host between updates"
-        yield Proposal(graph.but(ops=[*graph.ops, *drains]), [Rewrite("offload", detail, leaving[0].origin.source)])
+        yield Proposal(
+            graph.but(ops=[*_with_departures(graph), *drains]), [Rewrite("offload", detail, leaving[0].origin.source)]
+        )
 
 
 def _lowered(graph: Graph, op: Op) -> list[Op]:
@@ -67,3 +73,17 @@ def _overlapped(graph: Graph) -> Graph:
             wish += leaving
             leaving.clear()
     return ordered(graph, [*wish, *leaving])
+
+
+def _with_departures(graph: Graph) -> Iterator[Op]:
+    """An update's stores have until the next update's begin."""
+    under_way: list[Op] = []
+    for previous, op in pairwise([None, *graph.ops]):
+        assert op
+        if op.target is STORE and not (previous and previous.target is STORE):
+            yield from under_way
+            under_way.clear()
+        yield op
+        if op.target is STORE and op.args[1].device.type != "cpu":
+            under_way.append(Op(_DEPART, (op.args[1], op.result), {}, ()))
+    yield from under_way

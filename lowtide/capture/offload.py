@@ -84,7 +84,8 @@ def _take_back(optimizer: Optimizer, moved: Moved) -> None:
             state[place[1]] = torch.ops.lowtide.evict(present)
         elif present is not moved[place][0]:
             state[place[1]] = moved[place][0]
-            moved[place][0].copy_(torch.ops.lowtide.evict(present))
+            # The passes turn this pair into one transfer. Run eagerly, it would make a second home each time.
+            moved[place][0].copy_(torch.ops.lowtide.evict(present) if torch.compiler.is_compiling() else present)
 
 
 def _evict_all(optimizer: Optimizer) -> None:

@@ -9,6 +9,7 @@ from lowtide.execute import host
 from lowtide.execute.arena import body_in_arena, call_in_arena, segment_in_arena
 from lowtide.execute.codegen import Code, Runnable, Step
 from lowtide.execute.failures import noting_partial_updates
+from lowtide.execute.host_scalars import without_waiting
 from lowtide.execute.intrinsics import add_product, loop_runner, random_state, replayer
 from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
@@ -76,4 +77,4 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return op.but(target=replayer(target))
     if options.arena and (write := out_form(op, sizes)):
         return call_in_arena(op, write)
-    return op.but(target=add_product) if target is ADD_PRODUCT else op
+    return op.but(target=add_product) if target is ADD_PRODUCT else without_waiting(op)

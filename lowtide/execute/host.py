@@ -11,7 +11,6 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections import deque
 from functools import cache
 from typing import Any
 
@@ -22,9 +21,9 @@ from torch import Tensor
 _homes: dict[int, bool] = {}
 # For each tensor on its way to an accelerator, by the address of its home, the end of its transfer.
 _arrivals: dict[int, torch.Event] = {}
-# The ends of the last transfers back. A tensor's memory is free only after its own, so the host must not run far ahead.
-_departures: deque[torch.Event] = deque()
-_MOST_DEPARTURES = 4
+# The same for each tensor on its way back.
+_departures: dict[int, torch.Event] = {}
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 def is_home(tensor: Tensor) -> bool:
@@ -35,12 +34,8 @@ def evict(tensor: Tensor) -> Tensor:
     """A new home with `tensor`'s contents."""
     in_file = _homes.get(tensor.untyped_storage().data_ptr(), True) if tensor.is_cpu else False
     layout = torch.empty_like(tensor, device="meta")
-    if in_file:
-        home = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
-            _file(layout.nbytes), 0, layout.shape, layout.stride()
-        )
-    else:
-        home = torch.empty_strided(layout.shape, layout.stride(), dtype=tensor.dtype, device="cpu", pin_memory=True)
+    memory = _file(layout.nbytes) if in_file else _pinned(layout.nbytes)
+    home = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, layout.shape, layout.stride())
     _homes[home.data_ptr()] = in_file
     weakref.finalize(home.untyped_storage(), _homes.pop, home.data_ptr(), None)
     _leave(home.copy_(tensor))
@@ -69,11 +64,13 @@ def store(home: Tensor, tensor: Tensor) -> Tensor:
     if tensor.is_cpu:
         _leave(home.copy_(tensor))
     else:
-        _departures.append(_transfer(home, tensor, tensor.device))
-        tensor.record_stream(_stream(tensor.device))
-        if len(_departures) > _MOST_DEPARTURES:
-            _departures.popleft().synchronize()
+        _departures[home.data_ptr()] = _transfer(home, tensor, tensor.device)
     return home
+
+
+def depart(tensor: Tensor, home: Tensor) -> None:
+    """Have the device wait for the end of `store`, so that `tensor`'s memory can be used again. The host goes on."""
+    torch.accelerator.current_stream(tensor.device).wait_event(_departures.pop(home.data_ptr()))
 
 
 def drain(device: torch.device) -> None:
@@ -99,6 +96,20 @@ def _file(nbytes: int) -> Any:
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
             os.posix_fallocate(file.fileno(), 0, nbytes)
         return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=nbytes)
+
+
+def _pinned(nbytes: int) -> Any:
+    """torch's allocator of pinned memory rounds each block up to a power of two, so CUDA pins a mapping of our own."""
+    if not torch.cuda.is_available():
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
+    pages, runtime = mmap.mmap(-1, nbytes), torch.cuda.cudart()
+    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), nbytes, _FOR_ALL_DEVICES))
+    # The finalizer holds the pages, which must outlive their registration.
+    weakref.finalize(
+        storage, lambda start, _: runtime.cudaHostUnregister(start), storage.data_ptr(), pages
+    ).atexit = False
+    return storage
 
 
 def _leave(home: Tensor) -> None:

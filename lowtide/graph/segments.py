@@ -23,6 +23,7 @@ from lowtide.graph.kinds import (
 )
 from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
+from lowtide.graph.transfers import moves_host_scalar
 
 aten = torch.ops.aten
 
@@ -46,7 +47,7 @@ def is_generated(op: Op) -> bool:
     """Draws stay with the driver, which keeps their order and eager's numbers. So do writes that a pass chose."""
     if not isinstance(op.target, (OpOverload, HigherOrderOperator)) or op.is_random or op.interpreted:
         return False
-    if op.writes and op.target is not aten.copy_.default:
+    if (op.writes and op.target is not aten.copy_.default) or moves_host_scalar(op):
         return False
     has_tensors = bool(op.values) and all(value.dtype for value in (*op.operands, *op.values))
     return has_tensors and not any(value.dtype and value.dtype.is_complex for value in (*op.operands, *op.values))
