@@ -10,6 +10,8 @@ from typing import Protocol, TypeVar
 USUAL_SLOWDOWN, HALVING_SLOWDOWN, MIN_SLOWDOWN = 1.1, 1.45, 1.5
 # Each 1% of time must buy this many percent of the peak.
 EXCHANGE_RATE = 2
+# A plan that halves the peak has repaid its time as a whole. This keeps it from replacing one that nearly does.
+_HALVING_EXCHANGE_RATE = 1
 # Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.
 _MIN_EXCHANGE_RATE = 0.05
 # A piece of code takes seconds to compile, so it must buy this share of the peak.
@@ -37,13 +39,7 @@ class Objective:
     def best(self, points: Sequence[P]) -> P:
         """For a byte budget that no point meets, the one with the lowest peak."""
         if self.budget is None:
-            usual = self._cheapest(points, EXCHANGE_RATE, USUAL_SLOWDOWN)
-            is_timely = usual.seconds <= USUAL_SLOWDOWN * self.unrewritten.seconds
-            if is_timely and _halves(usual, self.unrewritten):
-                return usual
-            start = usual if is_timely else self.unrewritten
-            slower = [point for point in points if _halves(point, start) and self._repays(point, start)]
-            return self._cheapest([usual, *slower], EXCHANGE_RATE, HALVING_SLOWDOWN)
+            return self._by_default(points)
         if isinstance(self.budget, str):
             return self._cheapest(points, _MIN_EXCHANGE_RATE, MIN_SLOWDOWN)
         fitting = [point for point in points if point.peak <= min(self.budget, self.unrewritten.peak)]
@@ -61,10 +57,14 @@ class Objective:
     def _most_slowdown(self) -> float:
         return HALVING_SLOWDOWN if self.budget is None else MIN_SLOWDOWN if self.budget == "min" else math.inf
 
-    def _repays(self, point: Point, usual: Point) -> bool:
-        """Past the usual slowdown, the percents are those of the unrewritten step."""
-        saved = (usual.peak - point.peak) / max(1, self.unrewritten.peak)
-        return saved >= EXCHANGE_RATE * (point.seconds - usual.seconds) / self.unrewritten.seconds
+    def _by_default(self, points: Sequence[P]) -> P:
+        """A slow point only if it halves the peak, and no timely one does."""
+        usual = self._cheapest(points, EXCHANGE_RATE, USUAL_SLOWDOWN)
+        halving = [point for point in points if 2 * point.peak <= self.unrewritten.peak]
+        if not halving or (usual in halving and usual.seconds <= USUAL_SLOWDOWN * self.unrewritten.seconds):
+            return usual
+        slow = self._cheapest(halving, EXCHANGE_RATE, HALVING_SLOWDOWN)
+        return self._cheapest([usual, slow], _HALVING_EXCHANGE_RATE, HALVING_SLOWDOWN)
 
     def _cheapest(self, points: Sequence[P], rate: float, slowdown: float) -> P:
         limit = max(slowdown * self.unrewritten.seconds, min(point.seconds for point in points))
@@ -73,7 +73,3 @@ class Objective:
         return min(
             lean, key=lambda point: math.log(point.peak + 1) + rate * math.log(point.seconds) + _EFFORT * point.effort
         )
-
-
-def _halves(point: Point, other: Point) -> bool:
-    return 2 * point.peak <= other.peak

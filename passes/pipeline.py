@@ -12,6 +12,7 @@ from lowtide.passes.offload import offload
 from lowtide.passes.recompute.tiers import recompute
 from lowtide.passes.reuse import reuse
 from lowtide.passes.schedule import schedule
+from lowtide.passes.shard.in_place import results_over_operands
 from lowtide.passes.shard.propose import shard, shard_losses
 from lowtide.passes.stream.propose import stream
 from lowtide.rewrites.accumulate import accumulate
@@ -67,4 +68,5 @@ LATE: tuple[Stage, ...] = (
     Stage("schedule", schedule),
     Stage("offload", offload, required=True),
     Stage("reuse", reuse),
+    Stage("reuse", results_over_operands),
 )

@@ -1,4 +1,4 @@
-"""Plans that are made only for a GPU, run here on a CPU. tests/integration/test_gpu.py runs them on a real one."""
+"""Plans that are made only for a GPU, run here on a CPU. tests/gpu runs them on CUDA."""
 
 from dataclasses import replace
 
@@ -9,8 +9,10 @@ from torch import nn
 
 import lowtide
 from lowtide.graph.intrinsics import Loop, is_fence
-from lowtide.model import cost
+from lowtide.graph.kinds import is_product
+from lowtide.model import cost, machines
 from lowtide.model.devices import as_if_on_gpu
+from lowtide.model.gpus import H100
 from tests.helpers import assert_same_as_eager, fired
 
 TOKENS, WIDTH, VOCAB = 250, 64, 500
@@ -19,7 +21,8 @@ TOKENS, WIDTH, VOCAB = 250, 64, 500
 @pytest.fixture(autouse=True)
 def gpu_with_much_to_do(monkeypatch):
     """As at a GPU's sizes, matmuls take the time and launches take none."""
-    monkeypatch.setattr(cost, "GPU", replace(cost.GPU, launch=0, entry=0, low_precision_flops=1e11))
+    slow = replace(machines.machine_of(H100, False), launch=0, entry=0, bfloat16_flops=1e11)
+    monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
     monkeypatch.setattr(cost, "_SCALAR_SECONDS", 0)
     with as_if_on_gpu():
         yield
@@ -43,18 +46,23 @@ def loops(report):
 
 
 def type_of_the_weights_sum(report):
-    (dtype,) = {value.dtype for op in loops(report) for value in op.values if value.numel == WIDTH * VOCAB}
-    return dtype
+    """Of what the first loop adds its shards' gradients into."""
+    (add,) = [op for op in loops(report)[0].target.body.ops if is_product(op) and op.writes]
+    return add.result.dtype
 
 
 def test_a_few_shards_sum_a_weights_gradient_in_16_bits():
-    report = assert_same_as_eager(Head(), *batch())
+    report = assert_same_as_eager(Head(), *batch(), short_sums=True)
     assert type_of_the_weights_sum(report) is torch.bfloat16
     assert [loop.shards for loop in report.loops] == [8]
 
 
+def test_by_default_no_sum_is_kept_in_16_bits():
+    assert type_of_the_weights_sum(assert_same_as_eager(Head(), *batch(), executor="aten")) is torch.float32
+
+
 def test_a_longer_batch_gets_longer_shards_and_no_more_of_them():
-    model = lowtide.apply_passes(Head(), strict=True)
+    model = lowtide.apply_passes(Head(), strict=True, short_sums=True)
     with torch.device("meta"):
         model, short, long = model.to("meta"), batch(), batch(TOKENS + 70)
     for tensor in (*short, *long):
@@ -68,7 +76,7 @@ def test_a_longer_batch_gets_longer_shards_and_no_more_of_them():
 def test_torchs_own_switch_keeps_the_sum_in_float32():
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     try:
-        report = assert_same_as_eager(Head(), *batch(), executor="aten")
+        report = assert_same_as_eager(Head(), *batch(), executor="aten", short_sums=True)
     finally:
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     assert type_of_the_weights_sum(report) is torch.float32
@@ -81,7 +89,9 @@ class Weighted(Head):
 
 def test_rows_with_weights_of_their_own_are_summed_in_float32():
     advantages = torch.linspace(-1, 1, TOKENS)
-    assert "short_sums" not in fired(assert_same_as_eager(Weighted(), *batch(), advantages, executor="aten"))
+    assert "short_sums" not in fired(
+        assert_same_as_eager(Weighted(), *batch(), advantages, executor="aten", short_sums=True)
+    )
 
 
 def test_the_gradient_of_a_float32_weight_is_summed_in_float32():
@@ -90,12 +100,12 @@ def test_the_gradient_of_a_float32_weight_is_summed_in_float32():
             with torch.autocast("cpu", torch.bfloat16):
                 return super().forward(hidden, labels)
 
-    assert "short_sums" not in fired(assert_same_as_eager(Mixed().float(), *batch(), executor="aten"))
+    assert "short_sums" not in fired(assert_same_as_eager(Mixed().float(), *batch(), executor="aten", short_sums=True))
 
 
 @pytest.mark.parametrize("options", [{"shard_size": 100}, {"disable": ["short_sums"]}], ids=str)
 def test_an_option_keeps_the_sum_in_float32(options):
-    report = assert_same_as_eager(Head(), *batch(), executor="aten", **options)
+    report = assert_same_as_eager(Head(), *batch(), executor="aten", short_sums=True, **options)
     assert type_of_the_weights_sum(report) is torch.float32
 
 

@@ -20,21 +20,27 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
     dims = (*loop.dims, *(result.dim for result in loop.results))
 
     def run(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
-        outputs = [_allocate(value, kind, sizes) for value, kind in zip(results, loop.results, strict=True)]
+        outputs = [_allocate(value, kind, operands, sizes) for value, kind in zip(results, loop.results, strict=False)]
         tensors = list(zip((*operands, *outputs), dims, strict=True))
+        outputs += operands[-1:] if loop.done else []
         operands.clear()
         extent = evaluate(loop.extent, sizes)
         full = loop.rows_in(extent)
         for start in range(0, extent, full):
             rows = min(full, extent - start)
-            body([x if dim is None else x.narrow(dim, start, rows) for x, dim in tensors], {**sizes, ROWS: rows})
+            body(
+                [x if dim is None else x.narrow(dim, loop.done + start, rows) for x, dim in tensors],
+                {**sizes, ROWS: rows},
+            )
         return outputs
 
     return run
 
 
-def _allocate(value: Value, kind: LoopResult, sizes: Sizes) -> Tensor:
+def _allocate(value: Value, kind: LoopResult, operands: Sequence[Tensor], sizes: Sizes) -> Tensor:
     shape, stride = concrete(value.shape, sizes), concrete(value.stride, sizes)
+    if kind.over is not None and (taken := operands[kind.over]).is_contiguous():
+        return taken.as_strided(shape, stride)
     if (tensor := slot_for(value, shape, stride)) is None:
         tensor = torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
     return tensor if kind.dim is not None else tensor.fill_(kind.start)

@@ -56,10 +56,14 @@ class Constant(Intrinsic):
 
 @dataclass(frozen=True)
 class LoopResult:
-    """A tensor that a loop fills along `dim`, or else an accumulator that starts at `start`."""
+    """A tensor that a loop fills along `dim`, or else an accumulator that starts at `start`.
+
+    `over` is the position of an operand whose memory it takes, a shard at a time.
+    """
 
     dim: int | None = None
     start: float | bool = 0
+    over: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,9 @@ class Loop(Intrinsic):
 
     The body takes the op's operands, each cut along its entry in `dims` or whole, and then the op's results, which
     it writes in place. Past `most_shards` its sums would be rounded too often, so it takes more rows instead.
+
+    A loop may finish a tensor whose first `done` rows are there. It then runs over the rows after those, and has no
+    results of its own: it writes its last operand, and gives that back.
     """
 
     body: Graph
@@ -76,6 +83,11 @@ class Loop(Intrinsic):
     dims: tuple[int | None, ...]
     results: tuple[LoopResult, ...]
     most_shards: int | None = None
+    done: int = 0
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits(aliases_first=True, written=((len(self.dims) - 1, "self"),)) if self.done else Traits()
 
     def rows_in(self, extent: int, wanted: int | None = None) -> int:
         """The rows of a full shard, if there are `extent` in all."""

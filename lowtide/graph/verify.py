@@ -43,8 +43,9 @@ def _shapes(ops: Sequence[Op], sizes: Sizes) -> Iterator[str]:
     for op in ops:
         if isinstance(op.target, Loop):
             yield from _shapes(op.target.body.ops, {**op.target.body.sizes, **sizes})
+            extent = op.target.done + evaluate(op.target.extent, sizes)
             for operand, dim in zip(op.args, op.target.dims, strict=True):
-                if dim is not None and evaluate(operand.shape[dim], sizes) != evaluate(op.target.extent, sizes):
+                if dim is not None and evaluate(operand.shape[dim], sizes) != extent:
                     yield f"{operand} does not have the rows of {op.target}"
         elif not _shapes_agree(op, sizes):
             yield f"the shapes do not agree in {op!r} on {[value.describe() for value in op.operands]}"

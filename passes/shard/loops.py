@@ -22,7 +22,6 @@ from lowtide.passes.shard.online import LOG_ADD_EXP
 from lowtide.passes.shard.overwrite import with_gradients_over_logits
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
-from lowtide.passes.shard.short_sums import MOST_SHARDS
 from lowtide.passes.shard.split import Combiner, Split
 from lowtide.passes.shard.stages import Stage
 
@@ -41,14 +40,20 @@ _TRACED_ROWS = 997
 _FEW_ROWS = 4
 
 
-def with_loops(region: Region, stages: Sequence[Stage], context: Context, short: Sequence[Value] = ()) -> Graph:
-    """The sums in `short` are kept in their own type, over few shards."""
+def with_loops(
+    region: Region,
+    stages: Sequence[Stage],
+    context: Context,
+    short: Sequence[Value] = (),
+    most_shards: int | None = None,
+) -> Graph:
+    """The sums in `short` are kept in their own type."""
     graph = region.graph
     scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
     # The views stay, since they are the way from what a loop stored to what reads it.
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
     for stage in stages:
-        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, short, scope, context)
+        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, short, most_shards, scope, context)
     return without_dead_code(_reordered(graph, replacements))
 
 
@@ -72,7 +77,9 @@ class _Output:
     kind: LoopResult
 
 
-def _loop(region: Region, stage: Stage, short: Sequence[Value], scope: Scope, context: Context) -> list[Op]:
+def _loop(
+    region: Region, stage: Stage, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
+) -> list[Op]:
     graph, origin = region.graph, stage.stored[0].origin
     body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")
     outputs, pieces = [], []
@@ -92,7 +99,7 @@ def _loop(region: Region, stage: Stage, short: Sequence[Value], scope: Scope, co
     inner = inner.but(inputs=(*(inside for _, _, inside in read), *inner.inputs[len(inputs) :]))
     rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // _FIRST_SHARDS)
     dims, kinds = tuple(dim for _, dim, _ in read), tuple(x.kind for x in outputs)
-    loop = Loop(inner, region.split.extent, rows, dims, kinds, MOST_SHARDS if short else None)
+    loop = Loop(inner, region.split.extent, rows, dims, kinds, most_shards)
     run = Op(loop, tuple(outside for outside, _, _ in read), {}, tuple(x.filled for x in outputs), True, origin)
     after = [op for output in outputs for op in _finished(context.builder(output.value.origin), output)]
     return [*body.before.ops, run, *after]
@@ -138,7 +145,7 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
             piece = ops[-1].result
         ops.append(call(aten.copy_.default, target, piece, result=target.like()))
     # An accumulating matmul ends a generated segment, so it waits for as long as nothing new and wide is made.
-    ops, waiting = [], list[Op]()
+    ops, waiting, last = list[Op](), list[Op](), list[Op]()
     for op in computation.ops:
         if op in in_place:
             waiting.append(in_place[op])
@@ -146,8 +153,10 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
         held = [computation.nbytes(factor) for each in waiting for factor in each.args[1:]]
         if held and is_heavy(op) and computation.nbytes(op.result) >= max(held):
             ops, waiting = ops + waiting, []
-        ops += [widened.get(op, op), *stores.get(op, ())]
-    ops += [*stores.get(None, ()), *waiting]
+        ops.append(widened.get(op, op))
+        # Nothing fuses with the copy of a matmul's result, and after the sums it may overwrite what they read.
+        (last if in_place and op.target in PRODUCTS else ops).extend(stores.get(op, ()))
+    ops += [*stores.get(None, ()), *waiting, *last]
     return without_dead_code(computation.but(inputs=(*computation.inputs, *targets), ops=ops, outputs=()))
 
 

@@ -9,13 +9,15 @@ import torch
 
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, cut_of
 from lowtide.graph.ir import Graph, Value
-from lowtide.graph.kinds import is_heavy, is_low_precision
+from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.sizes import evaluate
 from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
+from lowtide.passes.shard.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.shard.loops import with_loops
-from lowtide.passes.shard.short_sums import short_sums
+from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
+from lowtide.passes.shard.split import Combiner
 from lowtide.report.record import Rewrite
 
 aten = torch.ops.aten
@@ -25,7 +27,7 @@ _WORTHWHILE, _NOTABLE = 0.03, 0.1
 _KINDS_TRIED, _KINDS_PROPOSED = 4, 2
 # Along a residual stream each loop would repeat all the layers before it. An op may run this often, on average.
 _MOST_RUNS = 4
-# The share of the peak that a loop's float32 sums must add, for 16-bit ones to be tried.
+# The share of the peak that a loop's float32 sums must add, for ways around them to be tried.
 _BURDEN = 0.01
 
 
@@ -127,25 +129,36 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
 def _accumulators(
     attempt: Attempt, seed: Value, peak: int, context: Context, more: list[Rewrite]
 ) -> Iterator[Proposal]:
-    """With wide sums, and where those are a burden, with 16-bit ones too."""
+    """With float32 sums. Where those are a burden, also without them."""
     region, count = attempt.region, len(attempt.stages)
     along = " and ".join(map(str, region.split.dims))
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
-    is_allowed = context.options.shard_size is None and context.options.allows("short_sums")
+    sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and Combiner.SUM in how.results]
+    widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > _BURDEN * peak]
+    if len(widened) == 1:
+        (product,), half = widened, rows_that_fit(region, widened[0])
+        # With very many shards, reading and writing the sums takes longer than making all the columns again.
+        for early in {half} if context.options.budget is None else sorted({half, 0}):
+            if graph := with_gradient_by_columns(region, product, early, context):
+                made = f"{'half of ' * bool(early)}{product.result.describe(graph.sizes)}"
+                columns = Rewrite("shard", f"a second loop makes {made} in blocks of rows", product.origin.source)
+                yield Proposal(graph, [rewrite, *more, columns])
+    options = context.options
+    is_allowed = options.short_sums and options.allows("short_sums") and options.shard_size is None
     short = short_sums(region, attempt.stages) if is_allowed else []
     if sum(map(region.graph.nbytes, short)) > _BURDEN * peak:
         detail = f"{short[0].describe(region.graph.sizes)} is summed over the shards in its own type"
         rewrites = [rewrite, *more, Rewrite("short_sums", detail, short[0].origin.source)]
-        yield Proposal(with_loops(region, attempt.stages, context, short), rewrites)
+        yield Proposal(with_loops(region, attempt.stages, context, short, MOST_SHARDS), rewrites)
 
 
 def _explain_obstacle(attempt: Attempt, context: Context) -> None:
     region, graph = attempt.region, attempt.region.graph
     for op, value in region.obstacles.items():
         tensor = value.describe(graph.sizes)
-        if op.is_view and not graph.users[op.result]:
+        if (op.is_view and not graph.users[op.result]) or getattr(op.target, "namespace", "") == "lowtide":
             continue
         if op.target is CUT and value in op.operands:
             context.refuse(

@@ -1,7 +1,8 @@
 """Which of a loop's matmuls may be summed over its shards in their own 16-bit type, with no float32 copy of a weight.
 
 cuBLAS does the same within one matmul, unless the user forbids it. Each shard rounds the sum so far, so there must be
-few shards, and the loss must not set them against each other.
+few shards, and the loss must not set them against each other. The data still can, and then the result misses the
+comparison with eager. That is why the user has to ask for it.
 """
 
 from __future__ import annotations
