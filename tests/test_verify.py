@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
+from lowtide.measure.state import SavedState
 from tests import planted
 
 OPTIONS = {"executor": "aten", "strict": True}
@@ -127,3 +128,11 @@ def test_the_steps_own_error_is_raised_and_its_changes_undone():
     assert model.body[1].num_batches_tracked == 0
     with pytest.raises(TypeError, match="not a str"):
         lowtide.verify("model")
+
+
+def test_an_expanded_tensor_is_put_back():
+    row = torch.ones(1, 4)
+    state = SavedState({"rows": row.expand(3, 4)})
+    row.add_(1)
+    state.restore()
+    assert torch.equal(row, torch.ones(1, 4))

@@ -83,7 +83,11 @@ class _SavedTensor:
             self.tensor.grad = None
             self.tensor.data = self.memory
         if has_data(self.memory) and not _identical(self.memory, self.value):
-            self.tensor.data.copy_(self.value)
+            target, value = self.tensor.data, self.value
+            for dim, stride in enumerate(target.stride() if target.layout is torch.strided else ()):
+                if stride == 0:  # an expanded tensor cannot be written as a whole
+                    target, value = target.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
+            target.copy_(value)
 
     def restore_gradient(self) -> None:
         if self.gradient is not None:
