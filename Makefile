@@ -2,15 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
+CUDA_VENV ?= .venv-2.11
+CUDA_TORCH ?= 2.11.0
+CARD ?= h100
+GPU_TESTS ?= gpu
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
+IN_TWO := --numprocesses 2 --dist worksteal
 # Tests spend their time tracing, on one core each. Idle OpenMP threads must sleep, or they starve the other worker.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_TWO)
+DRY_GPU := OMP_WAIT_POLICY=passive $(CUDA_VENV)/bin/python -m tools.dry_gpu --card $(CARD)
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test test-slow lint wheel-check setup
+.PHONY: demo test test-slow test-dry-gpu try-gpu lint wheel-check setup
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
 demo: $(PACKAGE_READY)
@@ -18,10 +24,19 @@ demo: $(PACKAGE_READY)
 	$(BIN)/lowtide demo --model distilbert/distilgpt2 $(ARGS)
 
 test: $(TOOLS_READY)
-	$(PYTEST) -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
 
 test-slow: $(TOOLS_READY)
 	$(PYTEST) -m slow $(ARGS)
+
+# The stand-in needs a CUDA build of torch, which gets an environment of its own.
+test-dry-gpu:
+	$(MAKE) setup VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
+	$(DRY_GPU) -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and not values' $(ARGS)
+	$(DRY_GPU) --values -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and values' $(ARGS)
+
+try-gpu: $(TOOLS_READY)
+	$(BIN)/python tools/try_gpu.py $(ARGS)
 
 lint: $(TOOLS_READY)
 	$(BIN)/ruff check .

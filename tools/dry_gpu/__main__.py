@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.dry_gpu", description=__doc__)
     parser.add_argument("--card", choices=["t4", "4090", "a100", "h100"], default="h100")
     parser.add_argument("--values", action="store_true", help="compute real values on the CPU; for small tensors")
-    parser.add_argument("--ram", type=int, default=6, metavar="GIB", help="the most RAM for each process")
+    parser.add_argument("--ram", type=int, default=12, metavar="GIB", help="the most RAM for each process")
     parser.add_argument("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
     args = parser.parse_args()

@@ -18,23 +18,26 @@ static Block blocks[MOST_BLOCKS];
 static int slots_used;
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
+// Whether there was a slot for it.
+static bool remember(Block block) {
+    pthread_mutex_lock(&blocks_lock);
+    int slot = 0;
+    while (slot < slots_used && blocks[slot].start) slot++;
+    if (slot < MOST_BLOCKS) {
+        blocks[slot] = block;
+        slots_used += slot == slots_used;
+    }
+    pthread_mutex_unlock(&blocks_lock);
+    return slot < MOST_BLOCKS;
+}
+
 static int allocate(void **pointer, size_t size, enum cudaMemoryType type) {
     size = size ? size : 1;
     // Shared, so that it does not count against the limit that the launcher puts on the host's own memory.
     char *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) return OUT_OF_MEMORY;
     madvise(start, size, MADV_NOHUGEPAGE);
-
-    pthread_mutex_lock(&blocks_lock);
-    int slot = 0;
-    while (slot < slots_used && blocks[slot].start) slot++;
-    if (slot < MOST_BLOCKS) {
-        blocks[slot] = (Block){start, size, type};
-        slots_used += slot == slots_used;
-    }
-    pthread_mutex_unlock(&blocks_lock);
-
-    if (slot == MOST_BLOCKS) {
+    if (!remember((Block){start, size, type})) {
         munmap(start, size);
         return OUT_OF_MEMORY;
     }
@@ -67,6 +70,13 @@ int cudaHostAlloc(void **pointer, size_t size) { return allocate(pointer, size, 
 int cudaGetSymbolAddress(void **pointer) { return allocate(pointer, 4096, cudaMemoryTypeDevice); }
 int cudaFree(void *pointer) { return release(pointer); }
 int cudaFreeHost(void *pointer) { return release(pointer); }
+
+int cudaHostRegister(void *start, size_t size) {
+    if (find(start, false).start) return INVALID_VALUE;
+    return remember((Block){start, size, cudaMemoryTypeHost}) ? OK : OUT_OF_MEMORY;
+}
+
+int cudaHostUnregister(void *start) { return find(start, true).start ? OK : INVALID_VALUE; }
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
     *available = *total = dry_gpu_properties()->totalGlobalMem;

@@ -1,0 +1,146 @@
+"""Peaks, predictions and host syncs on a GPU. Nothing here reads a value, so the stand-in runs it at any size."""
+
+import pytest
+import torch
+from torch import nn
+
+import lowtide
+from golden.architectures import ARCHITECTURES
+from golden.case import Case, Workload
+from golden.cases import CASES
+from golden.checks import NEGLIGIBLE_BYTES
+from golden.deep import transformer
+from golden.full_size import FULL_SIZE, llama_step
+from lowtide.measure.meter import MIB
+from tests.gpu.observe import EXECUTORS, compiled, eager_usage, observed, usage_of
+from tests.helpers import fired
+
+
+def assert_predicted(usage, report):
+    assert report.peak_after - report.held == pytest.approx(usage.requested, rel=0.03, abs=NEGLIGIBLE_BYTES)
+
+
+def assert_no_more_than(usage, eager):
+    assert usage.requested <= 1.01 * eager.requested + NEGLIGIBLE_BYTES
+
+
+def cases(names, brief=()):
+    """Each under both executors. CI runs the `brief` pairs."""
+    pairs = [(name, executor) for name in names for executor in EXECUTORS]
+    return [pytest.param(*pair, marks=[pytest.mark.brief] * (pair in brief)) for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("name", "executor"),
+    cases(CASES, [("smoothing_and_class_weights", "aten"), ("step_with_offloaded_state", "aten")]),
+)
+def test_golden_case(name, executor):
+    case = CASES[name]
+    (usage, report), eager = observed(case, executor=executor), eager_usage(case)
+    assert_predicted(usage, report)
+    # A step that offloads ends by waiting for its last transfer, so that the host can read the state.
+    assert usage.syncs <= eager.syncs + ("offload" in case.options)
+    if name != "update_keeping_old_state":  # the old state and the new are both held, as docs/optimizers.md says
+        assert_no_more_than(usage, eager)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture(name, cudnn_if_real):
+    case = ARCHITECTURES[name]
+    assert_no_more_than(observed(case, 1, executor="aten", shard_size=61)[0], eager_usage(case, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "budget", "most_mib"),
+    [
+        pytest.param("head_8b", None, 1700, marks=pytest.mark.brief),
+        ("head_8b", "min", 1300),
+        ("distillation_1b", None, 1290),
+        ("contrastive_32k", None, 600),
+        ("llama_1b_step", None, 8000),
+        ("llama_1b_step", "min", 3600),
+    ],
+)
+def test_at_full_size(name, budget, most_mib):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the plans, and so the limits, are those of an H100 or an H200")
+    usage, report = observed(FULL_SIZE[name], budget=budget)
+    assert usage.peak <= most_mib * MIB
+    assert report.peak_after - report.held == pytest.approx(usage.peak, rel=0.03)
+    assert usage.syncs == 0
+    assert not [refusal for refusal in report.refusals if refusal.rule in ("capture", "passes")]
+
+
+@pytest.mark.brief
+def test_a_whole_step_of_wide_layers():
+    """At this size torch 2.11 makes a norm's two gradients in one kernel, which drops a dimension of its result."""
+    usage, report = observed(Case("llama", lambda scale: llama_step(2048, 1, 128256, 4, 2048)))
+    assert "shard" in fired(report)
+    assert_predicted(usage, report)
+    assert usage.syncs == 0
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", ["lm_head", "translation_with_copy_gate", "contrastive"])
+def test_uneven_shards(name, executor):
+    usage, _ = observed(CASES[name], 1, executor=executor, shard_size=97)
+    assert usage.peak < eager_usage(CASES[name], 1).peak / 4
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("name", ["lm_head", "step_with_adamw"])
+def test_in_an_arena(name, executor):
+    assert observed(CASES[name], executor=executor, arena=True)[0].peak < eager_usage(CASES[name]).peak
+
+
+@pytest.mark.parametrize("executor", [pytest.param("aten", marks=pytest.mark.brief), "inductor"])
+def test_the_lowest_budget_holds(executor):
+    """Attention, norms, biases and an embedding, which all take scratch, at sizes that the allocator rounds."""
+    case = Case("transformer", lambda scale: transformer(scale, depth=2))
+    with pytest.raises(lowtide.BudgetError) as refused:
+        compiled(case, 13, executor=executor, budget="1MiB")()
+    usage, report = observed(case, 13, executor=executor, budget=refused.value.lowest)
+    assert 0.85 * refused.value.lowest < report.held + usage.peak <= refused.value.lowest
+
+
+@pytest.mark.brief
+@pytest.mark.parametrize("sliced_by", ["the graph", "the caller"])
+def test_a_misaligned_input_is_not_copied(sliced_by):
+    def build(scale):
+        logits, start = torch.empty(8, 1024, 50257, dtype=torch.bfloat16), int(sliced_by == "the graph")
+        return Workload(None, (logits[:, 1 - start :],), step=lambda x: (x[:, start:].float() * 2).logsumexp(-1).mean())
+
+    usage, report = observed(Case("shifted", build))
+    assert usage.peak < MIB
+    assert_predicted(usage, report)
+
+
+@pytest.mark.parametrize(("name", "executor"), cases(["RAdam", "NAdam", "clamped"], [("RAdam", "aten")]))
+def test_numbers_reach_the_device_without_a_wait(name, executor):
+    def build(scale):
+        layer = nn.Linear(256, 256)
+        with torch.device("cpu"):  # where the step counts are kept
+            optimizer = getattr(torch.optim, name, torch.optim.SGD)(layer.parameters(), lr=0.1)
+
+        def step(x):
+            layer(x).sum().backward()
+            if name == "clamped":
+                layer.weight.grad.clamp_(max=10 * optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Workload(layer, (torch.randn(8, 256),), step=step, optimizer=optimizer)
+
+    assert usage_of(compiled(Case(name, build), executor=executor)).syncs == 0
+
+
+@pytest.mark.brief
+def test_offloaded_state_takes_its_own_size_on_the_host():
+    weight = nn.Parameter(torch.zeros(4100, 1024, device="cuda"))
+    weight.grad = torch.zeros_like(weight)
+    optimizer = lowtide.apply_passes(torch.optim.Adam([weight]), offload="optimizer", executor="aten", strict=True)
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    optimizer.step(), optimizer.step()
+    home = optimizer.state[weight]["exp_avg"]
+    assert (home.is_pinned(), home.untyped_storage().nbytes()) == (True, weight.nbytes)
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) == before
