@@ -13,7 +13,7 @@ from lowtide.graph.kinds import allocates
 from lowtide.graph.order import ordered
 from lowtide.graph.segments import views_for, written_through
 from lowtide.graph.simplify import escaping, without_dead_code
-from lowtide.passes.recompute.repeat import replayed, state_before
+from lowtide.passes.recompute.repeat import can_run_again, replayed, with_states
 
 aten = torch.ops.aten
 
@@ -94,7 +94,7 @@ def _prepare_for_other_tangents(forward: list[Op], saved: list[Value], original:
         if value in known or (op and original.position[op] >= boundary):
             continue
         known.add(value)
-        if op and not op.writes:
+        if op and not op.writes and can_run_again(op):
             again.add(op)
             pending += op.operands
         elif op is None and value in original.written:
@@ -104,13 +104,13 @@ def _prepare_for_other_tangents(forward: list[Op], saved: list[Value], original:
             saved.append(value)
     draws = [op for op in forward if op.is_ordered and not isinstance(op.target, RandomState)]
     planned = dict(zip((op for op in original.ops[:boundary] if op.is_ordered), draws, strict=True))
-    states = {op: state_before(op) for op in planned if op in again}
-    inserted = {planned[op]: state for op, state in states.items()}
-    saved += [*renamed.values(), *(state.result for state in states.values())]
+    forward, taken = with_states(forward, {planned[op] for op in planned if op in again})
+    states = {op: taken[planned[op]] for op in planned if op in again}
+    saved += [*renamed.values(), *(state.result for state in states.values() if state.result not in saved)]
     stand_ins = [replayed(op, states[op]) if op in states else op for op in original.ops if op in again]
     # An op with several results may have had only some of them saved.
     stand_ins = [op.reading(renamed).but(results=tuple(_unless(x, saved) for x in op.results)) for op in stand_ins]
-    return [*before, *(x for op in forward for x in ((inserted[op], op) if op in inserted else (op,)))], stand_ins
+    return [*before, *forward], stand_ins
 
 
 def _unless(value: Value | None, saved: Collection[Value]) -> Value | None:

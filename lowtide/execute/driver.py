@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from lowtide.execute import host
 from lowtide.execute.arena import body_in_arena, call_in_arena, segment_in_arena
 from lowtide.execute.codegen import Code, Runnable, Step
+from lowtide.execute.draws import Draw
 from lowtide.execute.failures import noting_partial_updates
-from lowtide.execute.intrinsics import add_product, loop_runner, random_state, replayer
+from lowtide.execute.intrinsics import add_product, loop_runner
 from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
@@ -41,12 +41,18 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     defined = set(graph.inputs)
     steps: list[Op | Step] = []
     writes: list[int] = []
+    state: Op | None = None
     for part in parts:
         if isinstance(part, Segment):
             steps += views_for(graph, part.inputs, defined)
             kernels = kernels_for(part, donated[part], options.strict)
             run = segment_in_arena(site_of(part), kernels.asking_the_arena()) if options.arena else kernels
             steps.append(Step(run, part.inputs, part.outputs))
+        elif isinstance(part.target, RandomState):
+            state = part
+        elif state and part.is_ordered:
+            steps += [*views_for(graph, part.operands, defined), _recorded(part, state)]
+            state = None
         elif not is_fence(part):
             steps += [*views_for(graph, part.operands, defined), _step(part, options, graph.sizes)]
         ops = part.ops if isinstance(part, Segment) else (part,)
@@ -55,6 +61,12 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     steps += views_for(graph, graph.returned, defined)
     code = Code(graph.inputs, steps, graph.outputs)
     return noting_partial_updates(code.compile(), code.last_lines[writes[0]]) if writes else code.compile()
+
+
+def _recorded(draw: Op, state: Op) -> Op:
+    """One call for a draw and the state before it, since another thread could draw between two."""
+    record = Draw(draw.target, draw.result.device).record
+    return draw.but(target=record, results=(state.result, *draw.results), unpacks=True)
 
 
 def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
@@ -70,10 +82,8 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return op.but(target=lambda: target.tensor)
     if isinstance(target, Transfer):
         return op.but(target=getattr(host, target.name))
-    if isinstance(target, RandomState):
-        return op.but(target=partial(random_state, target.device))
     if isinstance(target, Replay):
-        return op.but(target=replayer(target))
+        return op.but(target=Draw(target.draw, target.device).replay)
     if options.arena and (write := out_form(op, sizes)):
         return call_in_arena(op, write)
     return op.but(target=add_product) if target is ADD_PRODUCT else op

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lowtide.execute.arena import slot_for
 from lowtide.execute.codegen import Runnable
-from lowtide.graph.intrinsics import ROWS, Loop, LoopResult, Replay
+from lowtide.graph.intrinsics import ROWS, Loop, LoopResult
 from lowtide.graph.ir import Value
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 
@@ -61,22 +61,3 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 def random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def replayer(replay: Replay) -> Callable[..., Any]:
-    def run(state: Tensor, *args: Any, **kwargs: Any) -> Any:
-        present = random_state(replay.device)
-        _set_random_state(state, replay.device)
-        try:
-            return replay.draw(*args, **kwargs)
-        finally:
-            _set_random_state(present, replay.device)
-
-    return run
-
-
-def _set_random_state(state: Tensor, device: torch.device) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)

@@ -123,7 +123,7 @@ class OnDemand(Intrinsic):
 
 @dataclass(frozen=True, eq=False)
 class RandomState(Intrinsic):
-    """The state of a device's generator, taken just before a draw."""
+    """The state of a device's generator at the next draw. A draw has at most one."""
 
     device: Any
     traits = Traits(ordered=True)
@@ -131,7 +131,7 @@ class RandomState(Intrinsic):
 
 @dataclass(frozen=True, eq=False)
 class Replay(Intrinsic):
-    """Repeats a draw from the state in its first operand, and leaves the generator as it was."""
+    """Repeats a draw from the state in its first operand, with a generator of its own."""
 
     draw: Any
     device: Any

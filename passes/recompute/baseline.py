@@ -9,7 +9,7 @@ from lowtide.graph.kinds import FACTORIES, is_heavy, is_inlinable
 from lowtide.passes.context import Context
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import ops_to_repeat
-from lowtide.passes.recompute.repeat import with_repeats
+from lowtide.passes.recompute.repeat import can_run_again, with_repeats
 from lowtide.passes.recompute.stable import stability
 
 
@@ -20,7 +20,10 @@ def partitioned(graph: Graph, context: Context) -> Graph:
         return graph
     graph, boundary = with_boundary(graph, context.model)
     if checkpointed:
-        marked = filter(_is_checkpointed_call, graph.ops[:boundary])
+        marked = list(filter(_is_checkpointed_call, graph.ops[:boundary]))
+        for op in (op for op in marked if op.values and not can_run_again(op)):
+            reason = f"the checkpoint saves the result of {op.name}, which cannot draw from a generator of its own"
+            context.refuse("recompute", reason, op.origin)
         graph = with_repeats(graph, boundary, set(filter(stability(graph, boundary), marked)))
         graph, boundary = with_boundary(graph.but(ops=[_unmarked(op) for op in graph.ops]), context.model)
     fuses = context.options.executor == "inductor"

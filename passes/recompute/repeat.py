@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import torch
 
+from lowtide.compat.generators import with_generator
 from lowtide.graph.intrinsics import RandomState, Replay, fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import compares_bits, is_heavy
@@ -17,8 +18,7 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
     """Each op is repeated just before its first reader. A draw is replayed from the generator's earlier state."""
     compared = [graph.base(value) for op in graph.ops[boundary:] if compares_bits(op) for value in op.operands]
     repeated = set(repeated).difference(map(graph.producer.get, compared))
-    states = {op: state_before(op) for op in repeated if op.is_ordered}
-    before = [each for op in graph.ops[: boundary + 1] for each in ((states[op], op) if op in states else (op,))]
+    before, states = with_states(graph.ops[: boundary + 1], {op for op in repeated if op.is_ordered})
     after: list[Op] = []
     renamed: dict[Value, Value] = {}
     calls = [op for op in graph.ops[boundary + 1 :] if not op.is_view]
@@ -38,7 +38,23 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
     return without_dead_code(graph.but(ops=before + after))
 
 
-def state_before(draw: Op) -> Op:
+def can_run_again(op: Op) -> bool:
+    """Not attention with dropout, nor a user's operator, which may draw: they would need the global generator."""
+    if not op.is_ordered:
+        return True
+    is_plain_draw = op.is_random and not op.writes and op.named.get("generator") is None
+    return is_plain_draw and with_generator(op.target, op.result.device) is not None
+
+
+def with_states(ops: Sequence[Op], draws: Collection[Op]) -> tuple[list[Op], dict[Op, Op]]:
+    """`ops` with the generator's state taken before each of `draws`, and the op that takes it for each."""
+    effects = [op for op in ops if op.is_ordered]
+    taken = {draw: state for state, draw in pairwise(effects) if isinstance(state.target, RandomState)}
+    added = {draw: _state_before(draw) for draw in draws if draw not in taken}
+    return [each for op in ops for each in ((added[op], op) if op in added else (op,))], taken | added
+
+
+def _state_before(draw: Op) -> Op:
     device = draw.result.device
     size = torch.get_rng_state().numel() if device.type == "cpu" else 16
     return Op(RandomState(device), (), {}, (Value(f"state_{draw.result}", (size,), (1,), torch.uint8),))

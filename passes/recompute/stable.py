@@ -7,6 +7,7 @@ from collections.abc import Callable
 from lowtide.graph.intrinsics import OnDemand
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy
+from lowtide.passes.recompute.repeat import can_run_again
 
 
 def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
@@ -23,6 +24,6 @@ def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
     def is_stable(op: Op) -> bool:
         touched = set(map(graph.root, (*op.operands, *op.values)))
         is_free = is_heavy(op) or snapshotted.isdisjoint(touched)
-        return is_free and changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
+        return is_free and can_run_again(op) and changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
 
     return is_stable
