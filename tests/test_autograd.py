@@ -1,6 +1,9 @@
 """A compiled module as a node in the user's autograd graph."""
 
 import copy
+import math
+import threading
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,8 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from lowtide.compat.dispatch import TorchDispatchMode
+from lowtide.errors import LowtideWarning
 from lowtide.measure.meter import working_bytes
-from tests.helpers import assert_same_as_eager
+from tests.helpers import assert_same_as_eager, fired
 
 
 class Net(nn.Module):
@@ -214,3 +219,146 @@ def test_a_buffer_updated_by_a_scatter_is_not_overwritten_by_backward(executor):
             return (super().forward(x).tanh() * self.recent).sum()
 
     assert_same_as_eager(Queue(), torch.randn(4, 6), torch.tensor([0, 2]), executor=executor)
+
+
+class Masked(Net):
+    """Some rows are ignored and some are multiplied by 0, which an infinite gradient tells apart."""
+
+    def forward(self, x, labels):
+        ignored = labels.masked_fill(torch.arange(len(labels)) % 3 == 0, -100)
+        losses = F.cross_entropy(self.head(F.dropout(self.body(x).relu(), 0.2)), ignored, reduction="none")
+        return (losses * (torch.arange(len(labels)) % 4 > 0)).mean()
+
+
+class Listed(nn.Linear):
+    def forward(self, x, labels):
+        parts = [super(Listed, self).forward(part).relu() for part in x.chunk(3)]
+        return sum(part.square().sin().sum() for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (Masked, {"executor": "aten", "shard_size": 8}),
+        (Masked, {"executor": "inductor", "shard_size": 8}),
+        (lambda: Listed(130, 400), {"executor": "aten", "budget": "min", "disable": ["shard", "recompute"]}),
+    ],
+    ids=["shard", "generated", "stream"],
+)
+def test_a_deferred_gradient_that_is_not_finite_gives_eagers_nans_infinities_and_zeros(model, options):
+    eager, x, labels = model(), torch.randn(900, 130), torch.randint(400, (900,))
+    lean = lowtide.apply_passes(copy.deepcopy(eager), strict=True, **options)
+    assert "defer_scale" in fired(lowtide.explain(lean, x.requires_grad_(), labels))
+
+    def gradients(model, x, upstream):
+        torch.manual_seed(1)
+        return torch.autograd.grad(model(x, labels), [x, *model.parameters()], torch.tensor(upstream))
+
+    spoilt = x.detach().index_fill(0, torch.tensor([0, 1]), math.inf).requires_grad_()
+    for inputs, upstream in [(x, math.inf), (x, -math.inf), (x, math.nan), (x, 0.0), (spoilt, 0.0), (spoilt, 2.0)]:
+        results = [gradients(each, inputs, upstream) for each in (lean, eager)]
+        torch.testing.assert_close(*results, equal_nan=True, rtol=1e-3, atol=1e-3)
+
+
+def test_a_gradient_that_is_not_finite_keeps_the_saving():
+    head, x, labels = nn.Linear(16, 2000), torch.randn(1024, 16), torch.randint(2000, (1024,))
+    loss_of = lowtide.apply_passes(lambda: F.cross_entropy(head(x), labels), executor="aten", strict=True)
+    logits_bytes = 4 * 1024 * 2000
+    for _ in range(2):
+        peak = working_bytes(lambda: loss_of().backward(torch.tensor(math.inf)))
+    assert peak < logits_bytes / 2
+
+
+def test_a_gradient_that_is_not_finite_warns_if_the_forward_cannot_be_repeated(data, monkeypatch):
+    monkeypatch.setattr(lowtide.errors, "_warned", set())
+    head, shift = nn.Linear(130, 400), torch.randn(33, 4000)
+
+    @lowtide.apply_passes(executor="aten", shard_size=8, strict=True)
+    def loss_of(x, labels):
+        return F.cross_entropy(head(x) + shift.view(33, 400, 10).sum(2), labels)
+
+    loss = loss_of(*data)
+    shift.zero_()
+    with pytest.warns(LowtideWarning, match="not finite"):
+        loss.backward(torch.tensor(math.inf))
+    assert not head.weight.grad.isfinite().any()
+
+
+class TwoHeads(Net):
+    def forward(self, x, labels):
+        hidden = checkpoint(lambda x: F.dropout(self.body(x), 0.2).tanh(), x, use_reentrant=False)
+        return F.cross_entropy(self.head(hidden), labels), hidden.sum(1)[:3]
+
+
+def under_vmap(outputs, weights, tangents):
+    return torch.vmap(lambda *each: torch.autograd.grad(outputs, weights, each, retain_graph=True))(*tangents)
+
+
+def batched(outputs, weights, tangents):
+    return torch.autograd.grad(outputs, weights, tangents, is_grads_batched=True, retain_graph=True)
+
+
+@pytest.mark.parametrize(
+    ("differentiate", "executor"), [(batched, "aten"), (batched, "inductor"), (under_vmap, "aten")]
+)
+def test_a_batch_of_gradients(differentiate, executor, data):
+    eager, tangents = TwoHeads(), [torch.tensor([1.0, -2.0, 0.0, 0.5]), torch.randn(4, 3)]
+    lean = lowtide.apply_passes(copy.deepcopy(eager), executor=executor, shard_size=8, strict=True)
+    for count in (1, 2) if executor == "aten" else (1,):
+        torch.manual_seed(1)
+        got = differentiate(lean(*data)[:count], list(lean.parameters()), tangents[:count])
+        torch.manual_seed(1)
+        outputs, items = eager(*data)[:count], zip(*tangents[:count], strict=True)
+        each = [torch.autograd.grad(outputs, eager.parameters(), item, retain_graph=True) for item in items]
+        torch.testing.assert_close(list(got), [torch.stack(parts) for parts in zip(*each, strict=True)])
+
+
+def test_a_vectorised_jacobian_and_nested_vmaps(data):
+    def script(model):
+        jacobian = torch.autograd.functional.jacobian(lambda x: model(x, data[1]), data[0], vectorize=True)
+        loss = model(*data)
+        nested = torch.vmap(lambda row: under_vmap([loss], [model.head.bias], [row]), in_dims=1)
+        return jacobian, nested(torch.arange(6.0).view(2, 3))
+
+    assert_script_agrees(script, Net())
+
+
+class SlowAdditions(TorchDispatchMode):
+    """Between reading `total` and writing it, an addition waits for another thread to have read it too."""
+
+    def __init__(self, total, barrier):
+        super().__init__()
+        self.total, self.barrier = total, barrier
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is not torch.ops.aten.add_.Tensor or args[0].data_ptr() != self.total.data_ptr():
+            return func(*args, **kwargs or {})
+        result = args[0] + args[1]
+        with suppress(threading.BrokenBarrierError):  # under a lock the other never comes
+            self.barrier.wait(0.5)
+        return args[0].copy_(result)
+
+
+@pytest.mark.parametrize("other", ["compiled", "eager"])
+def test_two_threads_add_into_one_gradient(other):
+    layer, x = nn.Linear(130, 130, bias=False), torch.randn(3, 130)
+
+    def loss_of(x):
+        return layer(x).tanh().sum()
+
+    lean = lowtide.apply_passes(loss_of, executor="aten", strict=True)
+    for _ in range(2):
+        lean(x).backward()
+    expected, barrier = 2 * layer.weight.grad, threading.Barrier(2)
+
+    def backward(loss):
+        with SlowAdditions(layer.weight.grad, barrier):
+            loss.backward()
+
+    losses = lean(x), (lean if other == "compiled" else loss_of)(x)
+    threads = [threading.Thread(target=backward, args=(loss,)) for loss in losses]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.testing.assert_close(layer.weight.grad, expected)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide.capture.program import Program
-from lowtide.compat.autograd import existing_gradient, graph_is_kept, is_view, release_saved_tensors, without_autocast
+from lowtide.capture.saved import Saved
+from lowtide.compat.autograd import can_be_called_early, graph_is_kept, is_view, without_autocast
+from lowtide.compat.batching import is_batched, one_at_a_time
 
 
 class Lowtide(torch.autograd.Function):
@@ -20,14 +23,13 @@ class Lowtide(torch.autograd.Function):
         results = runner.forward(list(args), sizes)
         outputs, saved = results[: returns.count], results[returns.count :]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
-        ctx.numbers = {index: value for index, value in enumerate(saved) if not isinstance(value, Tensor)}
         ctx.program, ctx.runner, ctx.sizes = program, runner, sizes
         ctx.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         for index, output in enumerate(outputs):
             # Autograd forbids changing a view that a custom function returns, and eager allows it.
             if isinstance(output, Tensor) and index not in returns.aliases and is_view(output):
                 outputs[index] = output.detach()
+        ctx.saved = Saved(ctx, runner.halves, saved, args, outputs)
         outputs = [returns.wrap(index, output) for index, output in enumerate(outputs)]
         ctx.mark_non_differentiable(*(outputs[i] for i in returns.non_differentiable if isinstance(outputs[i], Tensor)))
         return tuple(outputs)
@@ -46,14 +48,19 @@ class Lowtide(torch.autograd.Function):
         if not present:
             return (None,) * len(ctx.needs_input_grad)
         ctx.program.saw_tangents(present)
-        saved = [ctx.numbers.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors)]
-        release_saved_tensors(ctx)
+        saved, is_intact = ctx.saved.take(ctx), ctx.saved.is_intact
+
+        def for_one_item(tangents: Sequence[Any]) -> Sequence[Any]:
+            return ctx.runner.backward(list(saved), tangents, {}, ctx.sizes, kept=True, is_intact=is_intact)
+
         with without_autocast():
-            return None, *ctx.runner.backward(saved, tangents, _totals(ctx), ctx.sizes, kept=graph_is_kept())
+            if any(map(is_batched, tangents)):  # loops, writes in place and generated kernels have no batched form
+                return None, *one_at_a_time(for_one_item, tangents)
+            nodes, kept = _accumulators(ctx), graph_is_kept()
+            return None, *ctx.runner.backward(saved, tangents, nodes, ctx.sizes, kept=kept, is_intact=is_intact)
 
 
-def _totals(ctx: Any) -> dict[int, Tensor]:
-    """The existing `.grad`s that backward can add into, by the position of their inputs."""
-    nodes = dict(zip(ctx.tensor_positions, ctx.next_functions, strict=True)) if ctx.runner.addable else {}
-    totals = {position: existing_gradient(nodes[position][0]) for position in ctx.runner.addable}
-    return {position: total for position, total in totals.items() if type(total) is Tensor and not total.is_sparse}
+def _accumulators(ctx: Any) -> dict[int, Any]:
+    """The nodes through which backward can add into an existing `.grad`, by the position of their inputs."""
+    edges = dict(zip(ctx.tensor_positions, ctx.next_functions, strict=True)) if ctx.runner.addable else {}
+    return {position: edges[position][0] for position in ctx.runner.addable if can_be_called_early(edges[position][0])}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 from lowtide.capture.existing_gradients import adding_into
-from lowtide.capture.halves import backward_for, halves_of
+from lowtide.capture.halves import halves_of
+from lowtide.capture.saved import modified
 from lowtide.capture.tangents import specialised
+from lowtide.capture.undeferred import undeferred
 from lowtide.compat.symbolic import undisturbed
+from lowtide.errors import warn_once
 from lowtide.execute.arena import Arena
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.driver import runnable
@@ -21,10 +25,18 @@ from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, concrete
 from lowtide.options import Options
 from lowtide.passes.arena import PlacedPlan
+from lowtide.passes.defer_scale import loss_tangent
 from lowtide.passes.search import Plan
 
 # A smaller gradient is not worth another backward to compile.
 _WORTH_ADDING_BYTES = 64 << 10
+# What a reserve may hold: this share of the working memory, or these bytes if that is more.
+_RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
+
+_INEXACT = (
+    "backward started from a gradient that is not finite, and cannot run again without defer_scale. Where eager's "
+    'gradients would be 0, these are NaN; disable=["defer_scale"] gives eager\'s.'
+)
 
 
 class Runner:
@@ -41,7 +53,11 @@ class Runner:
         if cut is None:
             self._forward, self._promised = self._runnable(plan.graph, options, is_step=True), original.outputs
             return
-        self.halves = halves_of(plan.graph, original)
+        scale = loss_tangent(plan.graph) if any(each.rule == "defer_scale" for each in plan.rewrites) else None
+        # The position of a deferred tangent that backward looks at. On a GPU a look would wait for the device.
+        self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
+        self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
+        self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
         self._forward = self._runnable(self.halves.forward, options)
         self._promised, self._tangents = cut.args, cut.values
         backward = self.halves.backward
@@ -63,19 +79,37 @@ class Runner:
         return results
 
     def backward(
-        self, saved: list[Any], tangents: Sequence[Any], totals: dict[int, Tensor], sizes: Sizes, *, kept: bool
+        self,
+        saved: list[Any],
+        tangents: Sequence[Any],
+        accumulators: dict[int, Any],
+        sizes: Sizes,
+        *,
+        kept: bool,
+        is_intact: bool,
     ) -> Sequence[Any]:
-        """Takes the saved values out of `saved`. Gradients at the positions of `totals` are added into those."""
+        """Takes the saved values out of `saved`. Gradients at the positions of `accumulators` go to those nodes.
+
+        `is_intact` says that the tensors that the reserve borrowed are as forward read them.
+        """
         arena = saved.pop() if self._has_arena else None
         present = frozenset(position for position, tangent in enumerate(tangents) if tangent is not None)
+        saved += [_with_strides_of(self._tangents[index], tangents[index], sizes) for index in sorted(present)]
         if present != self.expected:
-            totals = {}
-        elif kept:
+            if not is_intact:
+                raise modified(
+                    "an input, from which forward must be repeated for an output that got no gradient so far"
+                )
+            accumulators = {}
+        elif self._scale is not None and not math.isfinite(tangents[self._scale].item()):
+            if is_intact and (run := self._without_deferring(sizes)):
+                return run(saved, sizes)
+            warn_once("not finite", _INEXACT)
+        if kept and present == self.expected:
             for index in self._overwritten:
                 saved[index] = saved[index].clone()
-        saved += [_with_strides_of(self._tangents[index], tangents[index], sizes) for index in sorted(present)]
-        saved += totals.values()
-        key = present, tuple(totals), kept
+        saved += accumulators.values()
+        key = present, tuple(accumulators), kept
         if key not in self._backwards:
             with undisturbed():
                 self._backwards[key] = self._build_backward(*key)
@@ -96,10 +130,26 @@ class Runner:
     def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool) -> Runnable:
         graph = self.halves.backward
         if present != self.expected:
-            graph = backward_for(self.halves, specialised(self._original.but(sizes=graph.sizes), present))
+            graph = self._unrewritten_backward(present, graph.sizes)
         elif added:
             graph = adding_into(graph, added)
         return self._runnable(graph, self._options, () if kept else self.halves.owned)
+
+    def _without_deferring(self, sizes: Sizes) -> Runnable | None:
+        if self.halves.reserve and (key := tuple(sizes.values())) not in self._undeferred:
+            with undisturbed():
+                graph = self._unrewritten_backward(self.expected, sizes)
+                self._undeferred[key] = undeferred(graph, self._original, self._options)
+        return self._undeferred.get(tuple(sizes.values()))
+
+    def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
+        assert self.halves.reserve
+        return self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
+
+
+def _room(plan: Plan, options: Options) -> int:
+    room = max(_RESERVE_BYTES, int(_RESERVE_SHARE * plan.estimate.working))
+    return min(room, options.budget - plan.estimate.peak) if isinstance(options.budget, int) else room
 
 
 def _with_strides_of(value: Value, tensor: Tensor, sizes: Sizes) -> Tensor:

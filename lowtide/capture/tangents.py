@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.intrinsics import cut_of, eager_reads_of
 from lowtide.graph.ir import Graph, Op, Value, call, substitute
 from lowtide.graph.kinds import is_plain_add
 from lowtide.graph.simplify import without_dead_code
@@ -33,7 +33,12 @@ def specialised(graph: Graph, present: Collection[int]) -> Graph:
     reached = {tangent for position, tangent in enumerate(cut.values) if position in present}
     renamed: dict[Value, Any] = {}
     absent = set(cut.values) - reached
-    ops = [*graph.ops[: graph.position[cut]], cut.but(results=tuple(x for x in cut.values if x in reached))]
+    reads = eager_reads_of(cut)
+    kwargs = {"eager_reads": reads and reads.for_tangents(present)}
+    ops = [
+        *graph.ops[: graph.position[cut]],
+        cut.but(results=tuple(x for x in cut.values if x in reached), kwargs=kwargs),
+    ]
     for op in graph.ops[graph.position[cut] + 1 :]:
         op = op.reading(renamed)
         missing = [value for value in op.operands if value in absent]

@@ -26,17 +26,28 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def existing_gradient(node: Any) -> Tensor | None:
-    """The `.grad` that this backward will add to through `node`, if nobody can tell who does the adding."""
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def watcher_of(tensor: Tensor) -> Tensor:
+    """An empty tensor whose version is always `tensor`'s. It does not keep `tensor`'s memory alive."""
+    watcher = tensor.detach()
+    watcher.data = tensor.new_empty(0)
+    return watcher
+
+
+def can_be_called_early(node: Any) -> bool:
+    """Whether this backward will add to an existing `.grad` through `node`, and nobody can tell who calls it."""
     leaf = getattr(node, "variable", None)
-    if leaf is None or leaf.grad is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
-        return None
-    if has_python_hooks(node):
-        return None
+    if leaf is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return False
+    if type(total := leaf.grad) is not Tensor or total.is_sparse or has_python_hooks(node):
+        return False
     try:
-        return leaf.grad if torch._C._will_engine_execute_node(node) else None
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # the leaf is an input of `autograd.grad`
-        return None
+        return False
 
 
 def has_python_hooks(node: Any) -> bool:

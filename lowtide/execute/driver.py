@@ -13,6 +13,7 @@ from lowtide.execute.intrinsics import add_product, loop_runner
 from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
+    ACCUMULATE,
     ADD_PRODUCT,
     Constant,
     Loop,
@@ -82,6 +83,8 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return op.but(target=lambda: target.tensor)
     if isinstance(target, Transfer):
         return op.but(target=getattr(host, target.name))
+    if target is ACCUMULATE:
+        return op.but(target=lambda node, gradient: node(gradient))
     if isinstance(target, Replay):
         return op.but(target=Draw(target.draw, target.device).replay)
     if options.arena and (write := out_form(op, sizes)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ ROWS = sympy.Symbol("rows", integer=True, positive=True)
 class Cut(Intrinsic):
     """Where forward ends and backward begins. It takes the forward's outputs and gives their gradients.
 
-    What is defined before it and read after it is saved for backward.
+    What is defined before it and read after it is saved for backward. Its keyword `eager_reads` is an `EagerReads`.
     """
 
     traits = Traits(ordered=True)
@@ -45,6 +46,38 @@ def is_fence(op: Op) -> bool:
 
 def cut_of(graph: Graph) -> Op | None:
     return next((op for op in graph.ops if op.target is CUT), None)
+
+
+@dataclass(frozen=True, eq=False)
+class EagerReads:
+    """The caller's tensors that eager's backward reads, by their positions among a graph's inputs and outputs.
+
+    `inputs` and `outputs` are saved, for the tangents given. The user's checkpoint reads `checkpointed` inputs again.
+    """
+
+    inputs: Mapping[int, frozenset[int]]
+    outputs: Mapping[int, frozenset[int]]
+    checkpointed: frozenset[int]
+
+    def for_tangents(self, present: Collection[int]) -> EagerReads:
+        inputs, outputs = (
+            {position: tangents for position, tangents in saved.items() if not tangents.isdisjoint(present)}
+            for saved in (self.inputs, self.outputs)
+        )
+        return EagerReads(inputs, outputs, self.checkpointed)
+
+
+def eager_reads_of(cut: Op) -> EagerReads | None:
+    return cut.kwargs.get("eager_reads")
+
+
+class Accumulate(Intrinsic):
+    """Hands a gradient to its leaf's `AccumulateGrad` node, which adds it into `.grad` under its lock."""
+
+    traits = Traits(ordered=True)
+
+
+ACCUMULATE = Accumulate()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from networkx.algorithms.flow import boykov_kolmogorov
 
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.passes.recompute.exposure import Exposure
 from lowtide.passes.recompute.stable import stability
 
 # The price of repeating an op, in bytes; None forbids it.
@@ -39,7 +40,11 @@ def ops_to_repeat(graph: Graph, boundary: int, price: Price) -> set[Op]:
         if (_SOURCE, op) in capacities:
             continue
         capacities[_SOURCE, op] = sources.repeating(op)
-        for operand in map(graph.base, op.operands) if capacities[_SOURCE, op] is not None else ():
+        if capacities[_SOURCE, op] is None:
+            continue
+        for part in sources.to_copy(op):
+            capacities[_SOURCE, part], capacities[part, op] = graph.nbytes(part), None
+        for operand in map(graph.base, op.operands):
             if operand in graph.producer:
                 capacities[operand, op] = None
                 pending += [] if operand in seen else [operand]
@@ -53,6 +58,12 @@ class _Sources:
         self.is_stable, cut = stability(graph, boundary), graph.ops[boundary]
         self.handed_out = set(map(graph.root, cut.operands if cut.target is CUT else ()))
         self.returned = set(map(graph.root, graph.returned))
+        self.exposure = Exposure(graph)
+
+    def to_copy(self, op: Op) -> list[Value]:
+        """The parts of inputs that forward must copy if `op` is repeated."""
+        inputs = [value for value in op.operands if self.graph.root(value) not in self.graph.producer]
+        return [self.exposure.part_read(value) for value in inputs if self.exposure.needs_copy(value, to_repeat=False)]
 
     def saving(self, value: Value) -> int | None:
         root = self.graph.root(value)

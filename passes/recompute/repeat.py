@@ -12,6 +12,7 @@ from lowtide.graph.intrinsics import RandomState, Replay, fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import compares_bits, is_heavy
 from lowtide.graph.simplify import without_dead_code
+from lowtide.passes.recompute.exposure import with_exposed_copied
 
 
 def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph:
@@ -35,7 +36,7 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
         after += [fence()] if any(map(is_heavy, block)) else []
         after += [(replayed(each, states[each]) if each in states else each).copied(renamed) for each in block]
         after.append(op.reading(renamed))
-    return without_dead_code(graph.but(ops=before + after))
+    return with_exposed_copied(without_dead_code(graph.but(ops=before + after)))
 
 
 def can_run_again(op: Op) -> bool:

@@ -1,0 +1,100 @@
+"""Inputs and outputs are the caller's, who may change them between forward and backward.
+
+Autograd checks the versions of those that eager saves, and never sees a write through `.data` or NumPy. So where a
+backward reads one that eager's does not, it reads a copy that forward made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from lowtide.graph.intrinsics import cut_of, eager_reads_of
+from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.sizes import dense_strides
+from lowtide.passes.context import Candidate, Context, Proposal
+
+aten = torch.ops.aten
+
+# A vector up to this size is copied for a repeated op even if eager saves it: a norm saves its bias and never reads it.
+_SMALL_BYTES = 128 << 10
+
+
+class Exposure:
+    """`unsaved` are the roots that the caller holds and eager's backward does not."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.unsaved: set[Value] = set()
+        self._small: set[Value] = set()
+        if (cut := cut_of(graph)) and (reads := eager_reads_of(cut)):
+            inputs = [value for value in graph.inputs if value.dtype]
+            held = {*inputs, *(graph.root(value) for value in cut.operands if value.dtype)}
+            held -= {value for value in inputs if value in graph.written}
+            held -= {graph.inputs[position] for position in reads.checkpointed}
+            saved = {graph.inputs[position] for position in reads.inputs}
+            saved |= {graph.root(cut.args[position]) for position in reads.outputs}
+            self.unsaved = held - saved
+            self._small = {value for value in inputs if value in held and _is_small_vector(graph, value)}
+
+    def needs_copy(self, value: Value, *, to_repeat: bool) -> bool:
+        root = self.graph.root(value)
+        return root in self.unsaved or (to_repeat and root in self._small)
+
+    def part_read(self, value: Value) -> Value:
+        """The least that must be copied for `value`: itself, or something that it is a view of."""
+        chain = [value]
+        # `as_strided` counts in the storage, so it cannot be taken of a copy.
+        while (op := self.graph.producer.get(chain[-1])) and op.is_view and op.name != "as_strided":
+            chain.append(op.args[0])
+        return min(reversed(chain), key=self.graph.nbytes)
+
+
+def copy_exposed(candidate: Candidate, context: Context) -> Iterator[Proposal]:
+    if (graph := with_exposed_copied(candidate.graph)) is not candidate.graph:
+        yield Proposal(graph, [])
+
+
+def with_exposed_copied(graph: Graph) -> Graph:
+    """The same graph object if backward needs no copy."""
+    if (cut := cut_of(graph)) is None:
+        return graph
+    exposure, copies, replacements = Exposure(graph), {}, {}
+    for op in (op for op in graph.ops[graph.position[cut] + 1 :] if not op.is_view):
+        views: list[Op] = []
+        renamed: dict[Value, Value] = {}
+        for value in (value for value in op.operands if exposure.needs_copy(value, to_repeat=not op.origin.backward)):
+            part = exposure.part_read(value)
+            if part not in copies:
+                copies[part] = copy_of(part, graph)
+            taken = {part: copies[part].result}
+            views += [view.copied(taken) for view in _views_between(graph, part, value)]
+            renamed[value] = taken[value]
+        if renamed:
+            replacements[op] = [*views, op.reading(renamed)]
+    if not copies:
+        return graph
+    return ordered(without_dead_code(graph.replacing({**replacements, cut: [*copies.values(), cut]})))
+
+
+def copy_of(value: Value, graph: Graph) -> Op:
+    """The driver makes it, since Inductor would drop it."""
+    if value.is_dense(graph.sizes):
+        copy = call(aten.clone.default, value, result=value.like(name=f"old_{value}"))
+    else:
+        result = value.like(name=f"old_{value}", stride=dense_strides(value.shape))
+        copy = call(aten.clone.default, value, memory_format=torch.contiguous_format, result=result)
+    return copy.but(interpreted=True)
+
+
+def _views_between(graph: Graph, source: Value, view: Value) -> list[Op]:
+    return (
+        [] if view is source else [*_views_between(graph, source, graph.producer[view].args[0]), graph.producer[view]]
+    )
+
+
+def _is_small_vector(graph: Graph, value: Value) -> bool:
+    return value.is_floating and sum(size != 1 for size in value.shape) <= 1 and graph.nbytes(value) <= _SMALL_BYTES
