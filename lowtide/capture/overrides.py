@@ -1,45 +1,39 @@
-"""Running compiled code in another way for a while, whatever its own options are and however deep it is called."""
+"""Running a thread's compiled code in another way for a while, whatever its options and however deep the call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
+from lowtide.compat.threads import PerThread, forced_eager
 from lowtide.options import Options
 
-_changes: list[Callable[[Options], Options]] = []
-_eager: list[bool] = []
+_change: PerThread[Callable[[Options], Options]] = PerThread()
 
 
-@contextmanager
-def running_eagerly() -> Iterator[None]:
+def running_eagerly() -> AbstractContextManager[None]:
     """Run the user's code as it was before `apply_passes` or `torch.compile`."""
-    _eager.append(True)
-    try:
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        _eager.pop()
+    return forced_eager.set_to(True)
 
 
 def is_running_eagerly() -> bool:
     """For front ends that do more than hand the code to Dynamo, which stands aside by itself."""
-    return bool(_eager)
+    return bool(forced_eager.get())
 
 
 @contextmanager
 def changed_options(change: Callable[[Options], Options]) -> Iterator[None]:
     """Compile with `change(options)`. All that Dynamo has compiled in the process is forgotten, before and after."""
     torch.compiler.reset()
-    _changes.append(change)
     try:
-        yield
+        with _change.set_to(change):
+            yield
     finally:
-        _changes.pop()
         torch.compiler.reset()
 
 
 def in_effect(options: Options) -> Options:
-    return _changes[-1](options) if _changes else options
+    change = _change.get()
+    return change(options) if change else options

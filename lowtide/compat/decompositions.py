@@ -17,9 +17,18 @@ _BEYOND_CORE = [
 ]  # fmt: skip
 
 
+def _eye(rows: int, columns: int | None = None, *, dtype: Any = None, device: Any = None, **_: Any) -> torch.Tensor:
+    """torch's own counts in the narrowest type that will do, such as uint16, which `arange` has no kernel for."""
+    down, across = (torch.arange(size, device=device) for size in (rows, rows if columns is None else columns))
+    return (down.unsqueeze(1) == across).to(dtype or torch.get_default_dtype())
+
+
+MENDED: dict[Any, Callable[..., Any]] = {aten.eye.default: _eye, aten.eye.m: _eye}
+
+
 @cache
 def composite_definitions() -> dict[Any, Callable[..., Any]]:
-    return {**dict(core_aten_decompositions().items()), **get_decompositions(_BEYOND_CORE)}
+    return {**dict(core_aten_decompositions().items()), **get_decompositions(_BEYOND_CORE), **MENDED}
 
 
 def reduced_losses() -> dict[Any, Callable[..., Any]]:

@@ -20,6 +20,8 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from lowtide.compat.threads import compiling
+
 SYMBOLIC_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -47,6 +49,7 @@ def expression_of(number: Any) -> Any:
 def undisturbed() -> Iterator[None]:
     """Compile as if from a fresh thread: the caller's modes, autocast and hooks are about its tensors, not ours."""
     with (
+        compiling(),
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
