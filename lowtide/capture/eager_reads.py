@@ -26,15 +26,16 @@ def eager_reads(module: fx.GraphModule, returns: Returns) -> EagerReads:
         for operand in node.all_input_nodes if _reads_contents(node) else ():
             saved[_base(operand)] |= served
     checkpointed = [node for node in module.graph.nodes if _is_checkpointed(node) and _reads_contents(node)]
-    read_again = {_base(operand) for node in checkpointed for operand in node.all_input_nodes}
+    broadcasts = [node for node, served in saved.items() if served and _copies_a_broadcast(node)]
+    indirect = {_base(operand) for node in (*checkpointed, *broadcasts) for operand in node.all_input_nodes}
 
     def by_position(nodes: Sequence[Any]) -> dict[int, frozenset[int]]:
         bases = {position: _base(node) for position, node in enumerate(nodes) if isinstance(node, fx.Node)}
         return {position: saved[base] for position, base in bases.items() if saved.get(base)}
 
     outputs: Any = module.graph.output_node().args[0]
-    again = frozenset(position for position, node in enumerate(inputs) if node in read_again)
-    return EagerReads(by_position(inputs), by_position(outputs[: returns.count]), again)
+    positions = frozenset(position for position, node in enumerate(inputs) if node in indirect)
+    return EagerReads(by_position(inputs), by_position(outputs[: returns.count]), positions)
 
 
 def _tangents_served(graph: fx.Graph, tangents: Sequence[fx.Node]) -> dict[fx.Node, frozenset[int]]:
@@ -52,6 +53,13 @@ def _tangents_served(graph: fx.Graph, tangents: Sequence[fx.Node]) -> dict[fx.No
 def _is_checkpointed(node: fx.Node) -> bool:
     repeated = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
     return node.meta.get("recompute") in repeated and not origin_of(node).backward
+
+
+def _copies_a_broadcast(node: Any) -> bool:
+    """As `matmul` does with a weight. The folds exist to read that weight in place of any copy."""
+    if node.target is not torch.ops.aten.clone.default:
+        return False
+    return any(type(stride) is int and stride == 0 for stride in node.args[0].meta["val"].stride())
 
 
 def _reads_contents(node: fx.Node) -> bool:

@@ -52,19 +52,20 @@ def cut_of(graph: Graph) -> Op | None:
 class EagerReads:
     """The caller's tensors that eager's backward reads, by their positions among a graph's inputs and outputs.
 
-    `inputs` and `outputs` are saved, for the tangents given. The user's checkpoint reads `checkpointed` inputs again.
+    `inputs` and `outputs` are saved, for the tangents given. `indirect` inputs are read again by the user's
+    checkpoint, or are saved as a copy for each sample of a batch.
     """
 
     inputs: Mapping[int, frozenset[int]]
     outputs: Mapping[int, frozenset[int]]
-    checkpointed: frozenset[int]
+    indirect: frozenset[int]
 
     def for_tangents(self, present: Collection[int]) -> EagerReads:
         inputs, outputs = (
             {position: tangents for position, tangents in saved.items() if not tangents.isdisjoint(present)}
             for saved in (self.inputs, self.outputs)
         )
-        return EagerReads(inputs, outputs, self.checkpointed)
+        return EagerReads(inputs, outputs, self.indirect)
 
 
 def eager_reads_of(cut: Op) -> EagerReads | None:

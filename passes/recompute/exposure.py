@@ -34,7 +34,7 @@ class Exposure:
             inputs = [value for value in graph.inputs if value.dtype]
             held = {*inputs, *(graph.root(value) for value in cut.operands if value.dtype)}
             held -= {value for value in inputs if value in graph.written}
-            held -= {graph.inputs[position] for position in reads.checkpointed}
+            held -= {graph.inputs[position] for position in reads.indirect}
             saved = {graph.inputs[position] for position in reads.inputs}
             saved |= {graph.root(cut.args[position]) for position in reads.outputs}
             self.unsaved = held - saved
