@@ -9,6 +9,7 @@ from lowtide.passes.context import Pass
 from lowtide.passes.defer_output import defer_output
 from lowtide.passes.factors import keep_factors
 from lowtide.passes.offload import offload
+from lowtide.passes.recompute.exposure import copy_exposed
 from lowtide.passes.recompute.tiers import recompute
 from lowtide.passes.reuse import reuse
 from lowtide.passes.schedule import schedule
@@ -67,6 +68,7 @@ LATE: tuple[Stage, ...] = (
     Stage("fuse_chain", fuse_chain),
     Stage("schedule", schedule),
     Stage("offload", offload, required=True),
+    Stage("copy_exposed", copy_exposed, required=True),
     Stage("reuse", reuse),
     Stage("reuse", results_over_operands),
 )

@@ -19,6 +19,7 @@ from lowtide.passes.context import Candidate, Context, Pass, Proposal
 from lowtide.passes.interpret import with_small_segments_interpreted
 from lowtide.passes.objective import Objective
 from lowtide.passes.pipeline import BRANCHING, EARLY, LATE, Stage
+from lowtide.passes.preflight import check_added_ops
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.tuning import Setting, settings
 from lowtide.progress import progress
@@ -34,6 +35,7 @@ _TINY_BYTES = 256 << 10
 _ADVANCE = 0.25
 _BISECTIONS = 4
 _CLEARLY_MORE = 1.05
+_YOUNG_OBJECTS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +65,11 @@ def plan(
         context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
         return _unrewritten(graph, context)
     try:
-        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _without_collecting():
-            return _Search(graph, context, footprint, bar.advance).run()
+        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _collecting_seldom():
+            planned = _Search(graph, context, footprint, bar.advance).run()
+        if footprint:  # without one, the tensors have no data and their device may not exist
+            check_added_ops(planned.graph, graph)
+        return planned
     except Exception as error:
         context.refusals.clear()
         context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
@@ -72,15 +77,14 @@ def plan(
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Candidates hold no cycles, and the collector's walks over them would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _collecting_seldom() -> Iterator[None]:
+    """Candidates hold no cycles, and the collector's walks over them would double the time. Other threads' may."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*usual)
 
 
 def _unrewritten(graph: Graph, context: Context) -> Plan:

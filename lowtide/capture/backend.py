@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from lowtide.capture.autograd import Lowtide
 from lowtide.capture.convolutions import with_unpadded_images
+from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.joint import read_joint
 from lowtide.capture.labels import DECOMPOSITIONS
 from lowtide.capture.norms import with_whole_norms
@@ -20,15 +21,18 @@ from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
 from lowtide.capture.statistics import with_wide_statistics
 from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
-from lowtide.compat.decompositions import reduced_losses
+from lowtide.compat.dataless import has_data
+from lowtide.compat.decompositions import MENDED, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals
 from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
+from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive, warn_once
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.ir import Value
 from lowtide.options import Options
+from lowtide.passes.preflight import check_traced_ops
 from lowtide.progress import progress
 from lowtide.report.record import Refusal, note_refusal
 
@@ -83,16 +87,20 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         if traced.obstacle:
             raise UnsupportedGraphError(traced.obstacle)
         copy_forward_origins(traced.module)
+        reads = eager_reads(traced.module, traced.returns) if traced.needs_autograd else None
         if generates:
             traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
         returns = traced.returns if traced.needs_autograd else None
         refusals = [*_graph_breaks(module), *attached_refusals(module.graph)]
-        program = Program(read_joint(traced.module, returns), returns, options, refusals)
+        program = Program(read_joint(traced.module, returns, reads), returns, options, refusals)
+        if all(has_data(each) for each in inputs if isinstance(each, Tensor)):
+            with undisturbed():
+                check_traced_ops(program.joint.graph)
         return _callable(program, traced)
 
 
 def _for_generated_code() -> dict[Any, Callable[..., Any]]:
-    return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions())))
+    return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions()))) | MENDED
 
 
 def _callable(program: Program, traced: Traced) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from lowtide.capture.origins import origin_of
 from lowtide.compat.aot import Returns
 from lowtide.compat.symbolic import expression_of
 from lowtide.graph.from_fx import Reader, UnsupportedGraphError
-from lowtide.graph.intrinsics import CUT, Constant
+from lowtide.graph.intrinsics import CUT, Constant, EagerReads
 from lowtide.graph.ir import Graph, Op, Value, call, leaves
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified
@@ -37,7 +37,7 @@ class Joint:
         return {symbol: read(args) for symbol, read in self.symbols.items()}
 
 
-def read_joint(module: fx.GraphModule, returns: Returns | None) -> Joint:
+def read_joint(module: fx.GraphModule, returns: Returns | None, reads: EagerReads | None = None) -> Joint:
     """`returns` is None for a graph that needs no backward."""
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = [node.meta.get("val") for node in placeholders]
@@ -51,7 +51,7 @@ def read_joint(module: fx.GraphModule, returns: Returns | None) -> Joint:
         op.checkpointed = reader.nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward
     graph = Graph(tuple(values[:primals]), tuple(ops), tuple(outputs))
     if returns:
-        graph = _with_cut(graph, returns.count, values[primals:], reader.nodes)
+        graph = _with_cut(graph, returns.count, values[primals:], reader.nodes, reads)
     return Joint(simplified(_with_snapshots(graph)), symbols)
 
 
@@ -73,7 +73,9 @@ def _symbols(examples: Sequence[Any]) -> dict[sympy.Symbol, Callable[[Sequence[A
     return {symbol: read for symbol, read in readers.items() if isinstance(symbol, sympy.Symbol)}
 
 
-def _with_cut(graph: Graph, count: int, tangents: list[Value], nodes: dict[Op, fx.Node]) -> Graph:
+def _with_cut(
+    graph: Graph, count: int, tangents: list[Value], nodes: dict[Op, fx.Node], reads: EagerReads | None
+) -> Graph:
     returned, gradients = graph.outputs[:count], graph.outputs[count:]
     late, backward_began, early_effects = set(tangents), False, []
     for op in graph.ops:
@@ -91,7 +93,7 @@ def _with_cut(graph: Graph, count: int, tangents: list[Value], nodes: dict[Op, f
     forward |= {op for op in graph.ops if isinstance(op.target, Constant)}
     if any(operand in tangents for op in forward for operand in op.operands):
         raise UnsupportedGraphError("a forward result depends on a gradient")
-    cut = Op(CUT, tuple(returned), {}, tuple(tangents), unpacks=True)
+    cut = Op(CUT, tuple(returned), {"eager_reads": reads}, tuple(tangents), unpacks=True)
     ops = [*(op for op in graph.ops if op in forward), cut, *(op for op in graph.ops if op not in forward)]
     return graph.but(ops=ops, outputs=gradients)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ ROWS = sympy.Symbol("rows", integer=True, positive=True)
 class Cut(Intrinsic):
     """Where forward ends and backward begins. It takes the forward's outputs and gives their gradients.
 
-    What is defined before it and read after it is saved for backward.
+    What is defined before it and read after it is saved for backward. Its keyword `eager_reads` is an `EagerReads`.
     """
 
     traits = Traits(ordered=True)
@@ -45,6 +46,39 @@ def is_fence(op: Op) -> bool:
 
 def cut_of(graph: Graph) -> Op | None:
     return next((op for op in graph.ops if op.target is CUT), None)
+
+
+@dataclass(frozen=True, eq=False)
+class EagerReads:
+    """The caller's tensors that eager's backward reads, by their positions among a graph's inputs and outputs.
+
+    `inputs` and `outputs` are saved, for the tangents given. `indirect` inputs are read again by the user's
+    checkpoint, or are saved as a copy for each sample of a batch.
+    """
+
+    inputs: Mapping[int, frozenset[int]]
+    outputs: Mapping[int, frozenset[int]]
+    indirect: frozenset[int]
+
+    def for_tangents(self, present: Collection[int]) -> EagerReads:
+        inputs, outputs = (
+            {position: tangents for position, tangents in saved.items() if not tangents.isdisjoint(present)}
+            for saved in (self.inputs, self.outputs)
+        )
+        return EagerReads(inputs, outputs, self.indirect)
+
+
+def eager_reads_of(cut: Op) -> EagerReads | None:
+    return cut.kwargs.get("eager_reads")
+
+
+class Accumulate(Intrinsic):
+    """Hands a gradient to its leaf's `AccumulateGrad` node, which adds it into `.grad` under its lock."""
+
+    traits = Traits(ordered=True)
+
+
+ACCUMULATE = Accumulate()
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,7 +169,7 @@ class OnDemand(Intrinsic):
 
 @dataclass(frozen=True, eq=False)
 class RandomState(Intrinsic):
-    """The state of a device's generator, taken just before a draw."""
+    """The state of a device's generator at the next draw. A draw has at most one."""
 
     device: Any
     traits = Traits(ordered=True)
@@ -143,7 +177,7 @@ class RandomState(Intrinsic):
 
 @dataclass(frozen=True, eq=False)
 class Replay(Intrinsic):
-    """Repeats a draw from the state in its first operand, and leaves the generator as it was."""
+    """Repeats a draw from the state in its first operand, with a generator of its own."""
 
     draw: Any
     device: Any

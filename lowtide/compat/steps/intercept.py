@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from enum import IntEnum
 from typing import Any, NoReturn, TypeVar
 
@@ -31,6 +31,7 @@ class Reach(IntEnum):
 class _Thread(threading.local):
     reach = Reach.NONE
     offload = False
+    is_whole = False
     cleanups = ExitStack()
 
 
@@ -74,15 +75,22 @@ def wants_offload() -> bool:
     return _thread.offload
 
 
+def breaks_as_asked() -> AbstractContextManager[Any]:
+    """Dynamo's switch is the whole process's, so it is set only while this thread has its turn to compile."""
+    return error_on_graph_break(True) if _thread.is_whole else nullcontext()
+
+
 @contextmanager
 def as_one_graph() -> Iterator[None]:
+    outer, _thread.is_whole = _thread.is_whole, True
     try:
-        with error_on_graph_break(True):
-            yield
+        yield
     except (Unsupported, UserError, TorchRuntimeError, FailOnRecompileLimitHit) as error:
         frames = [frame for frame in getattr(error, "real_stack", None) or () if is_the_users(frame.filename)]
         source = f"{short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         raise UntraceableError(str(error).strip().partition("\n")[0], source) from error
+    finally:
+        _thread.is_whole = outer
 
 
 def intercepts(owner: Any, name: str, reach: Reach = Reach.STEPS) -> Callable[[Interceptor], Interceptor]:

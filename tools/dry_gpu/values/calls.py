@@ -27,6 +27,7 @@ _WITHOUT_CONTENTS = ("empty", "new_empty", "_unsafe_view", "set_", "resize_", "r
 _PRODUCTS = {aten.mm: torch.mm, aten.bmm: torch.bmm, aten.addmm: torch.addmm, aten.baddbmm: torch.baddbmm}
 # Operators that only a GPU has a kernel for.
 _COMPOSED = get_decompositions([aten._fused_rms_norm, aten._fused_rms_norm_backward])
+_COMPOSED[aten._fused_dropout.default] = lambda x, kept, generator=None: aten.native_dropout(x, 1 - kept, True)
 
 
 class Computing(TorchDispatchMode):
