@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lowtide.capture.joint import Joint
 from lowtide.capture.runner import Runner
+from lowtide.capture.savings import Savings
 from lowtide.capture.tangents import likely_tangents, specialised
 from lowtide.compat.aot import Returns
 from lowtide.compat.autograd import is_in_backward
@@ -19,7 +20,9 @@ from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import BudgetError
 from lowtide.execute.kernels import footprint_of
 from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.graph.unify import unified
 from lowtide.model.estimate import Estimate, Footprint, Model
 from lowtide.options import Options
 from lowtide.passes.arena import PlacedPlan, with_arena
@@ -28,8 +31,9 @@ from lowtide.report.record import Input, Recording, Refusal, current_recording
 from lowtide.report.tensors import tensors_at_peak
 from lowtide.report.units import size_text
 
-# A plan serves all smaller shapes, and larger ones until the peak that it predicts has grown by this much.
-_OUTGROWN = 1.5
+# A plan serves all smaller shapes, and larger ones until its working memory has grown by this share of itself. Growth
+# by less than the other share, of the total peak, or by less than those bytes, is not worth a search.
+_OUTGROWN, _NEGLIGIBLE, _NEGLIGIBLE_BYTES = 0.1, 0.02, 256 << 10
 _REMEMBERED_SHAPES = 1024
 
 
@@ -41,6 +45,7 @@ class Program:
         self._footprint: Footprint | None = None
         self._runners: list[Runner] = []
         self._chosen: dict[tuple[int, ...], Runner] = {}
+        self._savings = Savings.of_next_graph(options, has_backward=returns is not None)
 
     def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
         # Not while a backward runs: a checkpoint that repeats this forward must get what the first one saved.
@@ -65,11 +70,21 @@ class Program:
 
     def _choose(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
         for runner in reversed(self._runners):
-            if all(evaluate(condition, sizes) for condition in runner.plan.conditions) and self._suits(
-                runner.plan, sizes
-            ):
+            if self._suits(runner.plan, sizes):
                 return runner
-        graph = self.joint.graph.but(sizes=sizes)
+        has_data = _has_data(args)
+        self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
+        graph, conditions = unified(self.joint.graph.but(sizes=sizes))
+        planned = self._plan(graph)
+        planned = replace(planned, conditions=[*conditions, *planned.conditions])
+        if has_data:
+            self._check_budget(planned)
+        if not isinstance(self.options.budget, int):  # under a byte budget, a plan saves no more than it must
+            self._savings.note(planned, self.refusals)
+        self._runners.append(Runner(planned, graph, self._expected, self.options, has_data=has_data))
+        return self._runners[-1]
+
+    def _plan(self, graph: Graph) -> Plan:
         spare = frozenset(graph.returned)
         if self.returns and (cut := cut_of(graph)):
             expected = {self.returns.with_tangent[position] for position in self._expected}
@@ -79,26 +94,22 @@ class Program:
                 if index not in expected
             )
             graph = specialised(graph, self._expected)
-        has_data = _has_data(args)
-        self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
         planned = plan(graph, self.options, spare, self._footprint)
-        if self.options.arena:
+        if not self.options.arena:
+            return planned
 
-            def replan(budget: int) -> Plan:
-                return plan(graph, replace(self.options, budget=budget), spare, self._footprint)
+        def replan(budget: int) -> Plan:
+            return plan(graph, replace(self.options, budget=budget), spare, self._footprint)
 
-            planned = with_arena(planned, self.options.budget, replan, self._footprint)
-        if has_data:
-            self._check_budget(planned)
-        self._runners.append(Runner(planned, self.joint.graph, self._expected, self.options, has_data=has_data))
-        return self._runners[-1]
+        return with_arena(planned, self.options.budget, replan, self._footprint)
 
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
-        budget = self.options.budget
-        if isinstance(budget, int):
+        if not all(evaluate(condition, sizes) for condition in planned.conditions):
+            return False
+        if isinstance(budget := self.options.budget, int):
             return self._estimate(planned, sizes).peak <= budget
-        now, then = (Model(planned.executor, each).estimate(planned.graph).peak for each in (sizes, planned.sizes))
-        return now <= _OUTGROWN * then
+        now, then = (Model(planned.executor, each).estimate(planned.graph) for each in (sizes, planned.sizes))
+        return now.working - then.working <= max(_OUTGROWN * then.working, _NEGLIGIBLE * now.peak, _NEGLIGIBLE_BYTES)
 
     def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
         if isinstance(planned, PlacedPlan):

@@ -13,7 +13,7 @@ from torch import fx
 from lowtide.compat.symbolic import SYMBOLIC_NUMBERS, expression_of
 from lowtide.graph.intrinsics import Constant
 from lowtide.graph.ir import NOWHERE, Op, Origin, Value, map_leaves
-from lowtide.graph.sizes import symbols_in
+from lowtide.graph.sizes import normal, symbols_in
 
 
 class UnsupportedGraphError(Exception):
@@ -54,7 +54,7 @@ class Reader:
             return Value(name, origin=origin)
         if example.layout is not torch.strided:
             raise UnsupportedGraphError(f"{name} is a {example.layout} tensor")
-        shape, stride = (tuple(map(self.expression, sizes)) for sizes in (example.shape, example.stride()))
+        shape, stride = (tuple(normal(self.expression(x)) for x in each) for each in (example.shape, example.stride()))
         if not symbols_in((*shape, *stride)) <= self.known:
             raise UnsupportedGraphError(f"the shape of {name} depends on data")
         return Value(name, shape, stride, example.dtype, example.device, origin)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
+from lowtide.compat.size_functions import FloorDiv, Max
 from lowtide.compat.symbolic import python_source
 
 Size: TypeAlias = Any  # int | sympy.Expr, and sympy has no types
@@ -20,8 +21,9 @@ def is_symbolic(leaf: object) -> bool:
     return isinstance(leaf, sympy.Basic)
 
 
-def plain(size: Size) -> Size:
-    return int(size) if isinstance(size, sympy.Integer) else size
+def normal(size: Size) -> Size:
+    """The one way in which a graph writes it: multiplied out, with no division that leaves no remainder."""
+    return _normal(size) if is_symbolic(size) else size
 
 
 def text_of(leaf: object) -> str:
@@ -38,12 +40,12 @@ def concrete(shape: Iterable[Size], sizes: Sizes) -> tuple[int, ...]:
 
 
 def product(shape: Iterable[Size]) -> Size:
-    return plain(math.prod(shape))
+    return normal(math.prod(shape))
 
 
 def same_size(a: Size, b: Size) -> bool:
     """Whether they are equal for every value of their symbols."""
-    return a == b or ((is_symbolic(a) and is_symbolic(b)) and sympy.expand(a - b) == 0)
+    return a == b or normal(a) == normal(b)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -60,11 +62,29 @@ def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> 
     step: Size = 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step = plain(step * (shape[dim] or 1))
+        step = normal(step * (shape[dim] or 1))
     return tuple(strides)
 
 
 _text = lru_cache(maxsize=4096)(repr)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _normal(expression: sympy.Basic) -> Size:
+    if not all(getattr(part, "is_integer", False) for part in sympy.preorder_traversal(expression)):
+        return expression  # a condition, or arithmetic on floats, which would round otherwise
+    size = sympy.expand(expression.replace(FloorDiv, _quotient).replace(Max, _larger))
+    return int(size) if size.is_Integer else size
+
+
+def _quotient(dividend: Size, divisor: Size) -> Size:
+    exact = sympy.cancel(dividend / divisor)
+    return exact if exact.is_integer else FloorDiv(dividend, divisor)
+
+
+def _larger(*sizes: Size) -> Size:
+    """torch writes a dense stride with `Max(1, size)`, in case the size is 0."""
+    return sizes[1] if len(sizes) == 2 and sizes[0] == 1 and sizes[1].is_positive else Max(*sizes)
 
 
 @lru_cache(maxsize=4096)

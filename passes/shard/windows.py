@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import sympy
 import torch
 from torch import Tensor
 
+from lowtide.compat.size_functions import Max, PythonMod
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.sizes import product
+from lowtide.graph.sizes import Size, normal, product
 from lowtide.passes.shard.split import Placement, Split, Window
 
 if TYPE_CHECKING:
@@ -23,15 +25,13 @@ def place_slice(op: Op, index: int, split: Split) -> Placement | None:
         return None
     whole, part = op.args[0], op.result if op.target is aten.slice.Tensor else op.args[1]
     dim, start = op.named["dim"] % whole.rank, op.named["start"] or 0
-    if op.named["step"] != 1 or not isinstance(start, int) or dim not in split.dims or part.shape[dim] in (0, 1):
+    if op.named["step"] != 1 or isinstance(start, Value) or dim not in split.dims or part.shape[dim] in (0, 1):
         return None
     length, size = whole.shape[dim], part.shape[dim]
-    if start < 0:
-        start = length + start if isinstance(length, int) and length + start >= 0 else None
     at = split.dims.index(dim)
     outer, inner = (product(whole.shape[d] for d in dims) for dims in (split.dims[:at], split.dims[at + 1 :]))
-    window = None if size == length else Window(outer, length, inner, start, size)
-    if start is None or split.window != (window if index == 1 else None):
+    window = None if size == length else Window(outer, length, inner, _position(start, length), size)
+    if split.window != (window if index == 1 else None):
         return None
     wide, narrow = Split(whole.shape, split.dims), Split(part.shape, split.dims, window)
     if op.target is aten.slice.Tensor:
@@ -41,6 +41,13 @@ def place_slice(op: Op, index: int, split: Split) -> Placement | None:
         return body.builder.trace(torch.where, body.kept_rows(narrow), shards[1], shards[0]) if window else shards[1]
 
     return Placement((wide, narrow), (wide,), merge)
+
+
+def _position(start: Size, length: Size) -> Size:
+    """Where a slice that is not empty begins. A negative start counts from the end, and stops at 0."""
+    if sympy.sympify(start).is_nonnegative:
+        return start
+    return normal(PythonMod(Max(start, -length), length))
 
 
 def kept_rows(window: Sequence[int], device: torch.device) -> Tensor:

@@ -1,0 +1,19 @@
+"""Which function a graph comes from, so that its later compilations can be compared with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+from types import CodeType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch._dynamo.symbolic_convert import tls
+
+_numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+
+
+def next_graph_site() -> tuple[CodeType, int] | None:
+    """The code that Dynamo is compiling, if any, and how many graphs it has already given. DDP cuts one into several."""
+    tracer = getattr(tls, "current_tx", None)
+    return None if tracer is None else (tracer.f_code, next(_numbers.setdefault(tracer, count())))
