@@ -1,13 +1,19 @@
-"""Returning logits without keeping them: a large output beside a loss is computed only if someone reads it."""
+"""Returning logits without keeping them: a large output beside a loss is computed only if someone reads it.
+
+Until then the output holds what it is computed from. Whatever of that the user can write to, such as the head's
+weight, is copied by an ordinary op, so the memory model counts it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+import torch
+
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import OnDemand, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
-from lowtide.graph.kinds import CASTS, allocates, compares_bits
+from lowtide.graph.kinds import allocates, compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.segments import views_for
 from lowtide.graph.simplify import without_dead_code
@@ -24,7 +30,7 @@ def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         if base.numel == 1 or graph.nbytes(base) < (1 if context.options.shard_size else smallest):
             continue
         if recipe := _recipe(graph, base, context):
-            graph = _deferred(graph, base, recipe)
+            graph = _deferred(graph, base, recipe, context)
             sites.append((f"{base.describe(graph.sizes)} is computed only if it is read", base.origin))
     if sites:
         yield Proposal(graph, [summary("defer_output", sites)])
@@ -47,10 +53,10 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
         value = pending.pop()
         op = graph.producer.get(value)
         is_wide = 2 * graph.nbytes(value.like(dtype=base.dtype)) > graph.nbytes(base)
-        if op and (op.is_view or (_is_repeatable(graph, op) and (is_wide or _casts_an_input(graph, op)))):
+        if op and (op.is_view or (is_wide and _is_repeatable(op))):
             pending += op.operands if op not in recipe else ()
             recipe.add(op)
-        elif op:
+        else:
             kept.add(value)
     if any(op.origin.backward for op in recipe):  # a gradient, clipped or not, is always read
         return None
@@ -58,34 +64,40 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     if not any(op in losses for op in recipe if not op.is_view):
         return None
     if 2 * sum(map(graph.nbytes, kept)) > graph.nbytes(base):
-        if culprit := next((op for value in kept if (op := graph.producer[value]).is_ordered), None):
-            reason = f"the output {base.describe(graph.sizes)} comes from {culprit.name}, which cannot run again"
-            context.refuse("defer_output", reason, culprit.origin, "return only the loss")
+        _explain(graph, base, kept, context)
         return None
     return sorted(recipe, key=graph.position.__getitem__)
 
 
-def _is_repeatable(graph: Graph, op: Op) -> bool:
+def _explain(graph: Graph, base: Value, kept: set[Value], context: Context) -> None:
+    output, largest = base.describe(graph.sizes), max(kept, key=lambda value: (graph.nbytes(value), value.name))
+    makers = sorted(filter(None, map(graph.producer.get, kept)), key=graph.position.__getitem__)
+    if culprit := next((op for op in makers if op.is_ordered), None):
+        reason = f"the output {output} comes from {culprit.name}, which cannot run again"
+        context.refuse("defer_output", reason, culprit.origin, "return only the loss")
+    elif largest not in graph.producer:
+        reason = f"computing the output {output} later would hold a copy of {largest.describe(graph.sizes)}"
+        context.refuse("defer_output", reason, base.origin, "return only the loss")
+
+
+def _is_repeatable(op: Op) -> bool:
     is_pure = isinstance(op.target, OpOverload) and allocates(op) and not op.is_ordered and not op.writes
     return is_pure and not compares_bits(op) and all(value.dtype for value in op.operands)
 
 
-def _casts_an_input(graph: Graph, op: Op) -> bool:
-    """Autocast's copy of the weight would otherwise stay alive."""
-    return op.target in CASTS and graph.base(op.args[0]) not in graph.producer
-
-
-def _deferred(graph: Graph, base: Value, recipe: list[Op]) -> Graph:
+def _deferred(graph: Graph, base: Value, recipe: list[Op], context: Context) -> Graph:
     inside = {value for op in recipe for value in op.values}
     operands = tuple(dict.fromkeys(value for op in recipe for value in op.operands if value not in inside))
     outputs, cut = _outputs(graph), cut_of(graph)
     seen_by_user = {*graph.inputs, *map(graph.root, outputs)}
-    exposed = frozenset(index for index, value in enumerate(operands) if graph.root(value) in seen_by_user)
+    builder = context.builder(base.origin)
+    held = tuple(builder.trace(torch.clone, x) if graph.root(x) in seen_by_user else x for x in operands)
     renamed = {base: base.like()}
     body = Graph(operands, tuple(recipe), (base,), graph.sizes)
-    made = [Op(OnDemand(body, exposed), operands, {}, (renamed[base],), origin=base.origin)]
+    made = [op.but(interpreted=True) for op in builder.ops]  # Inductor may take a copy for the tensor itself
+    made.append(Op(OnDemand(body), held, {}, (renamed[base],), origin=base.origin))
     made += [op.copied(renamed) for op in views_for(graph, tuple(x for x in outputs if graph.base(x) is base), {base})]
-    # As late as can be, since a generated kernel that so much as reads an exposed operand sets off its copy.
+    # As late as can be, so that the copies are made once the loss has given its memory back.
     roots = set(map(graph.root, operands))
     stop = next((op for op in graph.ops if op is cut or roots & set(map(graph.root, op.writes))), None)
     if stop is None:

@@ -1,53 +1,82 @@
-"""Tensors without memory of their own, and copies that cost nothing until someone writes."""
+"""Tensors that get their memory later, and the two places where torch takes one without dispatching an op."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-from functools import partial
+import traceback
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.source import AttrSource
+from torch._dynamo.utils import orig_code_map
+from torch._dynamo.variables.builder import VariableBuilder
 
 T = TypeVar("T", bound=Tensor)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
-
-def hollow(cls: type[T], shape: Sequence[int], stride: Sequence[int], offset: int, dtype: Any, device: Any) -> T:
-    return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=dtype, device=device)  # type: ignore[return-value]
+_library = torch.library.Library("aten", "IMPL")
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy that shares memory with `tensor` until one of them is written, by whatever means."""
-    tensor, storage = tensor.detach(), tensor.untyped_storage()
-    # Copy-on-write moves the storage that is written first, which memory shared with NumPy or a process must not do.
-    is_private = storage.resizable() and not (tensor.is_cpu and storage.is_shared())
-    if is_private and storage.nbytes() <= 2 * tensor.nbytes:
-        try:
-            clone = torch._lazy_clone(tensor)
-        except RuntimeError:  # the memory is not the allocator's own
-            return tensor.clone()
-        vars(storage)["resize_"] = partial(_resize_unshared, weakref.ref(storage))
-        return clone
-    return tensor.clone()
+def hollow(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """A tensor with no memory. C++ that asks for its address gets an error, and not a null pointer."""
+    offset = like.storage_offset()
+    tensor = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), offset, dtype=like.dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor  # type: ignore[return-value]
 
 
-def _resize_unshared(reference: weakref.ref[Any], nbytes: int) -> Any:
-    """FSDP frees a gathered weight by resizing it. torch would leave it marked as shared, and fail on a write."""
-    storage: Any = reference()
-    vars(storage).pop("resize_", None)
-    storage.data_ptr()  # counts as a write
-    return storage.resize_(nbytes)
+def adopt(tensor: Tensor, plain: Tensor) -> None:
+    """Give `tensor` the memory, shape and strides of `plain`. Its class, history and version stay."""
+    with torch._C._DisableTorchDispatch():
+        tensor.data = plain
 
 
-def view_tracking_off() -> Any:
-    return torch._C._AutoDispatchBelowADInplaceOrView()
+def without_class(tensor: Tensor) -> Tensor:
+    """An ordinary tensor on the same memory, unknown to autograd."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        return torch.ops.aten.alias.default(tensor)
 
 
-def restride(tensor: Tensor, like: Tensor) -> None:
-    """Give a hollow tensor the shape and strides of `like`."""
-    with torch._C._DisableTorchDispatch(), torch._C._PreserveDispatchKeyGuard():
-        torch._C._set_meta_in_tls_dispatch_include(True)
-        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+def before_assigning_data(prepare: Callable[[Tensor], None]) -> None:
+    """`a.data = b` copies `b`'s pointer and tells neither class. But first it asks whether their types agree.
+
+    That question is an op, and only tensors with a `__torch_dispatch__` have the key that it is caught at.
+    """
+    name, key = "_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    ask = torch.library.get_kernel(f"aten::{name}", key)
+
+    @torch.compiler.disable
+    def prepared(keys: Any, target: Tensor, source: Tensor) -> bool:
+        prepare(target)
+        prepare(source)
+        return ask.call_boxed(keys, target, source)
+
+    _library.impl(name, prepared, key, with_keyset=True)
+
+
+def compile_as_attribute(cls: type[Tensor], name: str) -> None:
+    """Have Dynamo give graphs `tensor.<name>` for an argument of this class, and not break the graph at each use.
+
+    Guards read the attribute too, even for an `isinstance`. So a tensor that the code only hands on stays opaque, and
+    so does one that crosses a graph break, where wrappers such as accelerate's look at every output.
+    """
+
+    def wrap(builder: Any, tensor: Tensor) -> Any:
+        output = builder.tx.output
+        if output.should_exit or (_is_past_a_graph_break() and not output.root_tx.one_graph):
+            return builder.wrap_user_defined(tensor)
+        builder.install_guards(GuardBuilder.TYPE_MATCH)
+        variable = VariableBuilder(builder.tx, AttrSource(builder.source, name))(getattr(tensor, name))
+        variable.source = builder.source  # what the code returns or compares is the object that it was given
+        return variable
+
+    for traces_numpy in (False, True):
+        VariableBuilder._type_dispatch_impl(traces_numpy)[cls] = wrap
+
+
+def _is_past_a_graph_break() -> bool:
+    """Whether the frame that Dynamo is tracing was called by code that Dynamo wrote."""
+    return any(frame.f_code in orig_code_map for frame, _ in traceback.walk_stack(None))

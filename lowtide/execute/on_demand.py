@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 
-from lowtide.compat.autograd import without_autocast
 from lowtide.compat.dispatch import tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
-from lowtide.compat.subclass import NO_TORCH_FUNCTION, hollow, restride, snapshot, view_tracking_off
+from lowtide.compat.subclass import (
+    NO_TORCH_FUNCTION,
+    adopt,
+    before_assigning_data,
+    compile_as_attribute,
+    hollow,
+    without_class,
+)
 from lowtide.execute.codegen import Runnable
+from lowtide.execute.late_memory import LateMemory
 from lowtide.graph.ir import Value
 from lowtide.graph.sizes import Sizes, concrete
 
@@ -23,122 +32,135 @@ aten = torch.ops.aten
 _COPIES = (aten._to_copy.default, aten.clone.default)
 
 
-def on_demand_runner(body: Runnable, result: Value, exposed: Collection[int]) -> Runnable:
-    """The operands at `exposed` are the user's, who may change them before reading the result."""
+def on_demand_runner(body: Runnable, result: Value) -> Runnable:
+    """Nobody else may write to the operands: `defer_output` copies those that the user can reach."""
+    _introduce_to_torch()
 
     def run(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
-        held = [snapshot(operand) if index in exposed else operand for index, operand in enumerate(operands)]
+        held = [operand.detach() for operand in operands]
         operands.clear()
         shape, stride = concrete(result.shape, sizes), concrete(result.stride, sizes)
         like = torch.empty_strided(shape, stride, dtype=result.dtype, device="meta")
-        return [OnDemandTensor(_Contents(lambda: body(list(held), sizes)[0], weakref.WeakSet()), like, result.device)]
+        memory = LateMemory(lambda: body(list(held), sizes)[0], like, result.device, sum(x.nbytes for x in held))
+        return [OnDemandTensor(memory, like)]
 
     return run
 
 
-class _Contents:
-    """`copies` are the casts and clones, of anything that shares this memory, that are yet to be computed."""
-
-    def __init__(self, compute: Callable[[], Tensor], copies: weakref.WeakSet[_Contents]) -> None:
-        self._compute: Callable[[], Tensor] | None = compute
-        self.copies = copies
-
-    @property
-    def is_ready(self) -> bool:
-        return self._compute is None
-
-    def get(self) -> Tensor:
-        if self._compute is not None:
-            with torch.inference_mode(False), torch.no_grad(), without_autocast(), view_tracking_off():
-                self._tensor, self._compute = self._compute(), None
-        return self._tensor
-
-    def writable(self) -> Tensor:
-        for copy in list(self.copies):
-            copy.get()
-        return self.get()
-
-
 class OnDemandTensor(Tensor):
-    """Views, casts and clones of it wait too. Any other op computes it, once, and then runs on the real tensor."""
+    """A view of memory that is not filled yet. Its own views wait too, and so do large casts and clones.
+
+    Any other use settles it: it gets the real storage, and from then on every op runs on that as usual.
+    """
 
     __torch_function__ = NO_TORCH_FUNCTION
-    _contents: _Contents
+    # The memory and this tensor's place in it, until it is settled.
+    _waiting: tuple[LateMemory, Tensor] | None = None
 
-    def __new__(cls, contents: _Contents, like: Tensor, device: torch.device) -> OnDemandTensor:
-        self = hollow(cls, like.shape, like.stride(), int(like.storage_offset()), like.dtype, device)
-        self._contents = contents
+    def __new__(cls, memory: LateMemory, view: Tensor) -> OnDemandTensor:
+        self = hollow(cls, view, memory.device)
+        self._waiting = memory, view
         return self
 
     def __init__(self, *_: Any) -> None:
         super().__init__()
 
+    @torch.compiler.disable  # it is also reached from the eager parts of a compiled function, as are those below
+    def settle(self) -> None:
+        if waiting := self._waiting:
+            memory, view = waiting
+            adopt(self, memory.tensor(view, is_inference=self.is_inference()))
+            self._waiting = None
+
+    @property
+    @torch.compiler.disable
+    def plain(self) -> Tensor:
+        """An ordinary tensor that autograd knows as a view of this one."""
+        self.settle()
+        with torch.inference_mode(False), torch.enable_grad():
+            return aten.alias.default(self)
+
     @classmethod
-    @torch.compiler.disable  # it is also reached from the eager parts of a compiled function
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, traits = kwargs or {}, traits_of(func)
-        first = args[0] if args and isinstance(args[0], cls) else None
-        if first is not None and torch.Tag.inplace_view in func.tags:
-            return first._change_view(func, args[1:], kwargs)
-        is_view = traits.aliases_first and not traits.written
-        if first is not None and sum(isinstance(x, Tensor) for x in tree_leaves((args, kwargs))) == 1:
-            stays = kwargs.get("device") in (None, first.device) and not kwargs.get("pin_memory")
-            if is_view or (func in _COPIES and stays and not first._contents.is_ready):
-                return first._derive(func, args[1:], kwargs, is_view)
-        read = _Contents.writable if traits.written else _Contents.get
-        real_args, real_kwargs = tree_map(lambda x: read(x._contents) if isinstance(x, cls) else x, (args, kwargs))
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if len(tensors) == 1 and args and args[0] is tensors[0]:
+            result = args[0]._without_reading(func, args[1:], kwargs)
+            if result is not None:
+                return result
+        ours = {id(tensor): tensor for tensor in tensors if isinstance(tensor, cls)}
+        reals = {key: tensor._real() for key, tensor in ours.items()}
+        real_args, real_kwargs = tree_map(lambda leaf: reals.get(id(leaf), leaf), (args, kwargs))
         result = func(*real_args, **real_kwargs)
-        return first if first is not None and traits.written and result is real_args[0] else result
+        if not traits_of(func).written:
+            return result
+        for key, tensor in ours.items():  # `squeeze_`, `set_` and `out=` change more than the contents
+            adopt(tensor, reals[key])
+        originals = {id(reals[key]): tensor for key, tensor in ours.items()}
+        return tree_map(lambda leaf: originals.get(id(leaf), leaf), result)
 
-    def _derive(self, func: Any, args: Any, kwargs: dict[str, Any], is_view: bool) -> Any:
-        source = self._contents
-        likes = func(self._on_meta(), *args, **{name: x for name, x in kwargs.items() if name != "device"})
+    def _without_reading(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of an op that does not need the contents yet, or else None."""
+        traits, waiting = traits_of(func), self._waiting
+        if waiting is None or waiting[0].is_filled:
+            return self._detached() if func is aten.detach.default else None
+        memory, view = waiting
+        if traits.aliases_first and not traits.written and not view.is_complex():  # a conjugate is more than a place
+            views = func(view, *args, **kwargs)
+            with torch.inference_mode(self.is_inference()):
+                return tree_map(lambda each: OnDemandTensor(memory, each), views)
+        if func in _COPIES and kwargs.get("device") in (None, self.device) and not kwargs.get("pin_memory"):
+            like = func(view, *args, **{name: x for name, x in kwargs.items() if name != "device"})
+            if like.nbytes >= memory.pinned:  # a smaller copy would hold more by waiting than by being made
+                return OnDemandTensor(memory.copy(view, lambda real: func(real, *args, **kwargs), like), like)
+        return None
 
-        def derived(like: Tensor, pick: Callable[[Any], Tensor]) -> OnDemandTensor:
-            copies = source.copies if is_view else weakref.WeakSet()
-            contents = _Contents(lambda: pick(func(source.get(), *args, **kwargs)), copies)
-            if not is_view:
-                source.copies.add(contents)
-            with torch.inference_mode(self.is_inference() if is_view else torch.is_inference_mode_enabled()):
-                return OnDemandTensor(contents, like, self.device)
+    def _detached(self) -> OnDemandTensor:
+        """`nn.Parameter` insists that `detach` keeps the class."""
+        real = self._real()
+        with torch.inference_mode(self.is_inference()):
+            adopt(detached := hollow(OnDemandTensor, real, real.device), real)
+        return detached
 
-        if isinstance(likes, Tensor):
-            return derived(likes, lambda only: only)
-        return [derived(like, itemgetter(index)) for index, like in enumerate(likes)]
-
-    def _change_view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> OnDemandTensor:
-        """Such as `squeeze_`: the real tensor changes, and then this one's own shape."""
-        real = func(aten.alias.default(self._contents.writable()), *args, **kwargs)
-        self._contents = _Contents(lambda: real, self._contents.copies)
-        restride(self, real)
-        return self
-
-    def _on_meta(self) -> Tensor:
-        span = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride(), strict=True))
-        storage = torch.empty(self.storage_offset() + max(0, span + 1), dtype=self.dtype, device="meta")
-        return storage.as_strided(self.shape, self.stride(), self.storage_offset())
+    def _real(self) -> Tensor:
+        self.settle()
+        return without_class(self)
 
     @torch.compiler.disable
-    def _real(self) -> Tensor:
-        """For the methods that reach a tensor's memory without an op. Whoever gets it may write to it."""
-        return self._contents.writable().detach().requires_grad_(self.requires_grad)
+    def _leaf(self) -> Tensor:
+        return self._real().requires_grad_(self.requires_grad)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._real())
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self._real(), format_spec)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._real().__reduce_ex__(protocol)
+    def as_subclass(self, cls: Any) -> Any:
+        return self.plain.as_subclass(cls)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self._real().__deepcopy__(memo) if self.is_leaf else super().__deepcopy__(memo)
+        return copy.deepcopy(self._leaf(), memo) if self.is_leaf else super().__deepcopy__(memo)
 
 
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self._real(), name)(*args, **kwargs)
+def _settling(name: str) -> Callable[..., Any]:
+    def method(self: OnDemandTensor, *args: Any, **kwargs: Any) -> Any:
+        self.settle()
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    return method
 
 
-for _name in ("tolist", "numpy", "data_ptr", "__array__", "__dlpack__", "share_memory_"):
-    setattr(OnDemandTensor, _name, _forwarded(_name))
+def _on_a_leaf(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self._leaf(), name)(*args, **kwargs)
+
+
+# These reach the memory without an op. The second group also refuses a subclass, or would name it.
+for _name in ("untyped_storage", "data_ptr", "const_data_ptr", "apply_", "map_", "map2_"):
+    if hasattr(Tensor, _name):
+        setattr(OnDemandTensor, _name, _settling(_name))
+for _name in ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"):
+    setattr(OnDemandTensor, _name, _on_a_leaf(_name))
+
+
+@cache
+def _introduce_to_torch() -> None:
+    """Not on import: a process that defers no output keeps torch as it was."""
+    before_assigning_data(lambda tensor: tensor.settle() if isinstance(tensor, OnDemandTensor) else None)
+    compile_as_attribute(OnDemandTensor, "plain")
+    ForkingPickler.register(OnDemandTensor, lambda tensor: reduce_tensor(tensor._leaf() if tensor.is_leaf else tensor))

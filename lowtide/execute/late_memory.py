@@ -1,0 +1,66 @@
+"""Memory that is allocated and filled when it is first asked for."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lowtide.compat.symbolic import undisturbed
+
+_filling = threading.RLock()
+
+
+class LateMemory:
+    """`compute` gives the contents, and holds `pinned` bytes until it has. `like` is their layout, on `meta`."""
+
+    def __init__(self, compute: Callable[[], Tensor], like: Tensor, device: torch.device, pinned: int) -> None:
+        self.like, self.device, self.pinned = like, device, pinned
+        self._compute: Callable[[], Tensor] | None = compute
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._source: LateMemory | None = None
+        self._copies: WeakSet[LateMemory] = WeakSet()
+
+    @property
+    def is_filled(self) -> bool:
+        return self._compute is None
+
+    def copy(self, view: Tensor, change: Callable[[Tensor], Tensor], like: Tensor) -> LateMemory:
+        """Memory for `change` of a view of this one. It is filled along with this, before anyone can write here."""
+        copy = LateMemory(lambda: change(_placed(self._storage, view)), like, self.device, self.pinned)
+        with _filling:
+            copy._source, copy._stream = self, self._stream
+            self._copies.add(copy)
+        return copy
+
+    def tensor(self, view: Tensor, *, is_inference: bool) -> Tensor:
+        """The real tensor with the offset, shape, strides and type of `view`."""
+        with _filling, undisturbed():
+            first = self
+            while first._source is not None:
+                first = first._source
+            # On the stream that made the operands, which is the one that their memory goes back to.
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                first._fill()
+            if self._stream is not None:
+                torch.cuda.current_stream(self.device).wait_stream(self._stream)
+            with torch.inference_mode(is_inference):
+                return _placed(self._storage, view)
+
+    def _fill(self) -> None:
+        if self._compute is not None:
+            contents, like = self._compute(), self.like
+            if contents.stride() != like.stride() or contents.storage_offset():
+                contents = contents.new_empty_strided(like.shape, like.stride()).copy_(contents)
+            self._storage, self._compute, self._source = contents.untyped_storage(), None, None
+        for copy in list(self._copies):
+            copy._fill()
+
+
+def _placed(storage: UntypedStorage, view: Tensor) -> Tensor:
+    empty = torch.empty(0, dtype=view.dtype, device=storage.device)
+    return empty.set_(storage, view.storage_offset(), view.shape, view.stride())  # type: ignore[call-overload]
