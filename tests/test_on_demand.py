@@ -350,3 +350,11 @@ def test_it_is_freed_without_the_collector():
         assert working_bytes(run) < 4 * LOGITS_BYTES
     finally:
         gc.enable()
+
+
+def test_a_gradient_for_it_does_not_break_a_budget_in_silence():
+    model = eager_and_compiled(budget=LOGITS_BYTES)[1]
+    loss, logits = model(*batch())
+    with pytest.raises(lowtide.BudgetError, match="an output beside the loss got a gradient"):
+        (loss + penalty(logits)).backward()
+    assert model.linear.weight.grad is None

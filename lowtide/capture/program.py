@@ -31,9 +31,9 @@ from lowtide.report.record import Input, Recording, Refusal, current_recording
 from lowtide.report.tensors import tensors_at_peak
 from lowtide.report.units import size_text
 
-# A plan serves all smaller shapes, and larger ones until its working memory has grown by this share of itself. Growth
-# by less than the other share, of the total peak, or by less than those bytes, is not worth a search.
-_OUTGROWN, _NEGLIGIBLE, _NEGLIGIBLE_BYTES = 0.1, 0.02, 256 << 10
+# A plan serves all smaller shapes, and larger ones until working memory has grown by this share of itself. Growth by
+# less than the other share, of the total peak, or by less than those bytes, is not worth a search.
+_OUTGROWN, _NEGLIGIBLE, _NEGLIGIBLE_BYTES = 0.15, 0.02, 256 << 10
 _REMEMBERED_SHAPES = 1024
 
 
@@ -42,6 +42,7 @@ class Program:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
+        self._latest: Sizes = {}
         self._footprint: Footprint | None = None
         self._runners: list[Runner] = []
         self._chosen: dict[tuple[int, ...], Runner] = {}
@@ -51,7 +52,7 @@ class Program:
         # Not while a backward runs: a checkpoint that repeats this forward must get what the first one saved.
         if self._seen and self._seen != self._expected and not is_in_backward():
             self._expected, self._runners, self._chosen = self._seen, [], {}
-        sizes = self.joint.sizes(args)
+        sizes = self._latest = self.joint.sizes(args)
         runner = self._chosen.get(key := tuple(sizes.values()))
         if runner is None:
             if len(self._chosen) >= _REMEMBERED_SHAPES:
@@ -67,6 +68,16 @@ class Program:
     def saw_tangents(self, present: frozenset[int]) -> None:
         """Later forwards are planned for every tangent that any backward has had."""
         self._seen |= present
+        if isinstance(budget := self.options.budget, int) and self._footprint and not present <= self._expected:
+            # That backward runs unrewritten, from a forward that it repeats.
+            graph = specialised(self.joint.graph.but(sizes=self._latest), present)
+            if (peak := Model(self.options.executor, self._latest).estimate(graph).peak) > budget:
+                raise BudgetError(
+                    f"the budget of {size_text(budget)} cannot be met: an output beside the loss got a gradient, which "
+                    f"this forward was not planned for, and its backward would need {size_text(peak)}. The next "
+                    "forward will be planned for it; or compute the whole loss inside the compiled code.",
+                    peak,
+                )
 
     def _choose(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
         for runner in reversed(self._runners):
@@ -75,16 +86,17 @@ class Program:
         has_data = _has_data(args)
         self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
         graph, conditions = unified(self.joint.graph.but(sizes=sizes))
-        planned = self._plan(graph)
-        planned = replace(planned, conditions=[*conditions, *planned.conditions])
-        if has_data:
-            self._check_budget(planned)
+        planned = self._plan(graph, self.options)
         if not isinstance(self.options.budget, int):  # under a byte budget, a plan saves no more than it must
+            planned = self._savings.kept(planned, lambda peak: self._plan(graph, replace(self.options, budget=peak)))
             self._savings.note(planned, self.refusals)
+        elif has_data:
+            self._check_budget(planned)
+        planned = replace(planned, conditions=[*conditions, *planned.conditions])
         self._runners.append(Runner(planned, graph, self._expected, self.options, has_data=has_data))
         return self._runners[-1]
 
-    def _plan(self, graph: Graph) -> Plan:
+    def _plan(self, graph: Graph, options: Options) -> Plan:
         spare = frozenset(graph.returned)
         if self.returns and (cut := cut_of(graph)):
             expected = {self.returns.with_tangent[position] for position in self._expected}
@@ -94,22 +106,22 @@ class Program:
                 if index not in expected
             )
             graph = specialised(graph, self._expected)
-        planned = plan(graph, self.options, spare, self._footprint)
-        if not self.options.arena:
+        planned = plan(graph, options, spare, self._footprint)
+        if not options.arena:
             return planned
 
         def replan(budget: int) -> Plan:
-            return plan(graph, replace(self.options, budget=budget), spare, self._footprint)
+            return plan(graph, replace(options, budget=budget), spare, self._footprint)
 
-        return with_arena(planned, self.options.budget, replan, self._footprint)
+        return with_arena(planned, options.budget, replan, self._footprint)
 
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
         if not all(evaluate(condition, sizes) for condition in planned.conditions):
             return False
         if isinstance(budget := self.options.budget, int):
             return self._estimate(planned, sizes).peak <= budget
-        now, then = (Model(planned.executor, each).estimate(planned.graph) for each in (sizes, planned.sizes))
-        return now.working - then.working <= max(_OUTGROWN * then.working, _NEGLIGIBLE * now.peak, _NEGLIGIBLE_BYTES)
+        # A plan's own memory may stay level, while a larger step could afford smaller shards.
+        return not any(_has_outgrown(graph, planned, sizes) for graph in (planned.graph, planned.unrewritten))
 
     def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
         if isinstance(planned, PlacedPlan):
@@ -146,6 +158,11 @@ class Program:
         recording.has_data &= _has_data(args)
         if isinstance(budget := self.options.budget, int):
             recording.budget = min(budget, recording.budget or budget)
+
+
+def _has_outgrown(graph: Graph, planned: Plan, sizes: Sizes) -> bool:
+    now, then = (Model(planned.executor, each).estimate(graph) for each in (sizes, planned.sizes))
+    return now.working - then.working > max(_OUTGROWN * then.working, _NEGLIGIBLE * now.peak, _NEGLIGIBLE_BYTES)
 
 
 def _has_data(args: Sequence[Any]) -> bool:

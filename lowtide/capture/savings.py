@@ -1,8 +1,8 @@
-"""A warning for when code that had a lean plan is planned again, and most of the saving is gone."""
+"""When code that has had a lean plan is planned again: keeping the saving, or saying why it is gone."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from types import CodeType
@@ -16,8 +16,8 @@ from lowtide.passes.search import Plan
 from lowtide.report.record import Refusal
 from lowtide.report.units import size_text
 
-# A short batch that is not worth a rewrite loses the saving too, and harms nobody. So working memory must also rise.
-_RISE, _RISE_BYTES = 1.5, 1 << 20
+# Working memory that is higher by less than this share, or than these bytes, is as good as level.
+_RISE, _RISE_BYTES = 0.15, 1 << 20
 
 _histories: WeakValueDictionary[Any, Savings] = WeakValueDictionary()
 _serial = count()
@@ -29,6 +29,7 @@ class _Saving:
 
     before: int
     after: int
+    seconds: float
     rules: frozenset[str]
     refusals: frozenset[tuple[str, str]]
 
@@ -37,10 +38,11 @@ class _Saving:
         return self.before - self.after
 
     def loses(self, earlier: _Saving) -> bool:
+        """A tiny batch that is not worth a rewrite loses the saving too. It harms nobody, so memory must also rise."""
         expected = earlier.saved * min(1, self.before / max(1, earlier.before))
-        has_risen = self.after > max(_RISE * earlier.after, earlier.after + _RISE_BYTES)
-        is_otherwise = not earlier.rules <= self.rules or not self.refusals <= earlier.refusals
-        return has_risen and is_otherwise and earlier.saved > earlier.after / 2 and self.saved < expected / 2
+        is_lost = _has_risen(earlier.before, earlier.after) and self.saved < expected / 2
+        has_cause = not earlier.rules <= self.rules or not self.refusals <= earlier.refusals
+        return is_lost and has_cause and _has_risen(self.after, earlier.after)
 
 
 class Savings:
@@ -58,11 +60,24 @@ class Savings:
         code, number = site
         return _histories.setdefault((id(code), number, options, has_backward), cls(code))
 
+    def kept(self, plan: Plan, replan: Callable[[int], Plan]) -> Plan:
+        """A short batch may not repay the rewrites that a full one did, and would then set the job's peak.
+
+        `replan` takes a byte budget. Its plan is used if it needs no more time or memory than the full batch's.
+        """
+        best = self._best
+        if best is None or plan.before.working > best.before or not _has_risen(plan.estimate.working, best.after):
+            return plan
+        leaner = replan(plan.estimate.held + best.after)
+        is_as_good = not _has_risen(leaner.estimate.working, best.after) and leaner.estimate.seconds <= best.seconds
+        return leaner if is_as_good else plan
+
     def note(self, plan: Plan, refusals: Sequence[Refusal]) -> None:
         """`refusals` are those from before planning, such as a graph break."""
         refusals = [*refusals, *plan.refusals]
         rules = frozenset(each.rule for each in plan.rewrites)
-        saving = _Saving(plan.before.working, plan.estimate.working, rules, frozenset(map(_site, refusals)))
+        sites = frozenset(map(_site, refusals))
+        saving = _Saving(plan.before.working, plan.estimate.working, plan.estimate.seconds, rules, sites)
         if (best := self._best) and saving.loses(best):
             new = [each for each in refusals if _site(each) not in best.refusals]
             warn_once(
@@ -72,6 +87,10 @@ class Savings:
             )
         elif best is None or saving.saved > best.saved:
             self._best = saving
+
+
+def _has_risen(working: int, earlier: int) -> bool:
+    return working - earlier > max(_RISE * earlier, _RISE_BYTES)
 
 
 def _site(refusal: Refusal) -> tuple[str, str]:

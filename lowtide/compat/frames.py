@@ -14,6 +14,6 @@ _numbers: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
 
 
 def next_graph_site() -> tuple[CodeType, int] | None:
-    """The code that Dynamo is compiling, if any, and how many graphs it has already given. DDP cuts one into several."""
+    """The code that Dynamo is compiling, if any, and how many graphs it has given so far: DDP cuts one in parts."""
     tracer = getattr(tls, "current_tx", None)
     return None if tracer is None else (tracer.f_code, next(_numbers.setdefault(tracer, count())))

@@ -59,7 +59,9 @@ def _meeting_in(op: Op) -> Iterator[tuple[Size, Size]]:
         shape = op.result.shape
         along = op.named["dim"] % len(shape) - len(shape) if op.name in _ALIGNED and shape else None
         for value in op.operands:
-            yield from ((shape[dim], value.shape[dim]) for dim in range(-min(value.rank, len(shape)), 0) if dim != along)
+            yield from (
+                (shape[dim], value.shape[dim]) for dim in range(-min(value.rank, len(shape)), 0) if dim != along
+            )
 
 
 class _Spelling:
