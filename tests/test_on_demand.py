@@ -133,6 +133,7 @@ def test_its_memory_can_be_reached_without_an_op():
             "parameter": trained_as_a_parameter,
             "subclass": lambda z: z.as_subclass(Tagged).sum().backward(),
             "constructors": lambda z: (torch.asarray(z.detach(), copy=True) + 0, torch.Tensor(z) + 0),
+            "under autocast": torch.autocast("cpu", torch.bfloat16)(lambda z: z + 0),
             "vmap": lambda z: torch.vmap(torch.logsumexp, (0, None))(z, 0),
         }
     )

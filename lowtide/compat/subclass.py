@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 T = TypeVar("T", bound=Tensor)
 
@@ -38,6 +40,20 @@ def without_class(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, unknown to autograd."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         return torch.ops.aten.alias.default(tensor)
+
+
+@contextmanager
+def on_real_tensors() -> Iterator[None]:
+    """Compute as the forward would have, whatever autocast, transform or fake mode the reader is in."""
+    with (
+        unset_fake_temporarily(),
+        torch._C.DisableTorchFunction(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+    ):
+        yield
 
 
 def before_assigning_data(prepare: Callable[[Tensor], None]) -> None:

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from lowtide.compat.symbolic import undisturbed
+from lowtide.compat.subclass import on_real_tensors
 
 _filling = threading.RLock()
 
@@ -39,7 +39,7 @@ class LateMemory:
 
     def tensor(self, view: Tensor, *, is_inference: bool) -> Tensor:
         """The real tensor with the offset, shape, strides and type of `view`."""
-        with _filling, undisturbed():
+        with _filling, on_real_tensors():
             first = self
             while first._source is not None:
                 first = first._source

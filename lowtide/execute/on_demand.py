@@ -85,7 +85,7 @@ class OnDemandTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if len(tensors) == 1 and args and args[0] is tensors[0]:
+        if len(tensors) == 1 and args and isinstance(args[0], cls):
             result = args[0]._without_reading(func, args[1:], kwargs)
             if result is not None:
                 return result
