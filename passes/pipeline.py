@@ -29,7 +29,7 @@ class Stage:
 
     The proposal of a `required` stage is taken whatever it costs, since an option asked for it. Those of a
     `ladder` are slower and slower, so the search stops climbing where that no longer pays. An `enabling` stage
-    may raise the peak a little, for a later stage to lower it.
+    may raise the peak and the time a little, for a later stage to lower the peak.
     """
 
     rule: str

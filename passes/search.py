@@ -224,7 +224,7 @@ class _Search:
         old = candidate.estimate
         for proposed in self._proposals(stage, candidate):
             new = proposed.estimate
-            is_timely = new.seconds <= old.seconds * _FREE
+            is_timely = stage.enabling or new.seconds <= old.seconds * _FREE
             most = old.peak + stage.enabling * _ADVANCE * old.working
             if stage.required or (new.peak <= most and (is_timely or self._pays(new, old))):
                 return proposed

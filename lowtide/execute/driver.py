@@ -79,7 +79,7 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return Step(loop_runner(target, op.values, body), op.args, op.values)
     if isinstance(target, OnDemand):
         body = runnable(target.body, Options(executor="aten"))  # it seldom runs, so it is not worth compiling
-        return Step(on_demand_runner(body, op.result, target.exposed), op.args, op.values)
+        return Step(on_demand_runner(body, op.result), op.args, op.values)
     if isinstance(target, Constant):
         return op.but(target=lambda: target.tensor)
     if isinstance(target, Transfer):

@@ -158,13 +158,9 @@ ARRIVE, STORE = Transfer("arrive", ADD_PRODUCT.traits), Transfer("store", ADD_PR
 
 @dataclass(frozen=True, eq=False)
 class OnDemand(Intrinsic):
-    """An output that `body` computes from the op's operands if anyone reads it.
-
-    `exposed` are the positions of the operands that the user holds too.
-    """
+    """An output that `body` computes from the op's operands if anyone reads it. The user holds none of them."""
 
     body: Graph
-    exposed: frozenset[int]
 
 
 @dataclass(frozen=True, eq=False)
