@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from lowtide.graph.checks import is_check
 from lowtide.graph.intrinsics import CUT, cut_of, fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
@@ -53,7 +54,10 @@ def _by_size(graph: Graph, updates: list[Update]) -> tuple[list[Update], list[Up
 
 def _explain_waits(graph: Graph, updates: list[Update], context: Context) -> None:
     last, count = Counter(update.ready_after for update in updates).most_common(1)[0]
-    if last is not None and count > 1 and last.values and last.result.numel == 1:
+    if check := _check_on_a_gradient(graph, updates):
+        hint = "a check on the loss needs no wait"
+        context.refuse("schedule", "updates wait for a check that comes after their gradients", check.origin, hint)
+    elif last is not None and count > 1 and last.values and last.result.numel == 1:
         reason = "updates wait for a number that needs all their gradients, such as a global norm"
         hint = 'clipping by value needs no wait, and budget="min" may keep factors in place of gradients'
         context.refuse("schedule", reason, last.origin, hint)
@@ -64,6 +68,15 @@ def _explain_waits(graph: Graph, updates: list[Update], context: Context) -> Non
             hint = "call zero_grad() inside the step, after optimizer.step()"
             context.refuse("schedule", "gradients outlive the step, so updates cannot free them", left[0].origin, hint)
             break
+
+
+def _check_on_a_gradient(graph: Graph, updates: list[Update]) -> Op | None:
+    """The last check, if the gradients of several updates are made before it can run."""
+    check = next(filter(is_check, reversed(graph.ops)), None)
+    heavy = filter(is_heavy, graph.ancestors(check.operands if check else ()))
+    needed = max(map(graph.position.__getitem__, heavy), default=-1)
+    waiting = [update for update in updates if any(is_heavy(op) and graph.position[op] <= needed for op in update.own)]
+    return check if len(waiting) > 1 else None
 
 
 def _reaches(graph: Graph, op: Op, kept: set[Value]) -> bool:
@@ -79,7 +92,9 @@ def _updates_early(graph: Graph, large: list[Update], small: list[Update]) -> Gr
         # One that needs only inputs must not overtake a forward that may still fail.
         begins = next(op for op in update.own if not (op.is_view or is_scalar(op)))
         due[update.ready_after or begins].append(update)
-    wish = [each for op in graph.ops for each in (op, *(x for u in due.get(op, ()) for x in (*u.writes, *u.followers)))]
+    checks = list(filter(is_check, graph.ops))[-1:]  # ahead of a whole update, which may then run in place
+    steps = {op: [x for u in updates for x in (*checks, *u.writes, *u.followers)] for op, updates in due.items()}
+    wish = [each for op in graph.ops for each in (op, *steps.get(op, ()))]
     alone = [[{*update.own, *update.followers}] for update in large]
     return _fenced(ordered(graph, wish), [*alone, _batches(graph, small)])
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from lowtide.capture.aliases import sharing_of
 from lowtide.capture.autograd import Lowtide
 from lowtide.capture.convolutions import with_unpadded_images
+from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
 from lowtide.capture.labels import DECOMPOSITIONS
 from lowtide.capture.norms import with_whole_norms
@@ -22,15 +25,17 @@ from lowtide.capture.statistics import with_wide_statistics
 from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
 from lowtide.compat.decompositions import reduced_losses
 from lowtide.compat.dynamo import graph_break_of
-from lowtide.compat.dynamo_graphs import attached_refusals
+from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
 from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
 from lowtide.errors import survive, warn_once
+from lowtide.execute.failures import AsWrittenError, make_final, restoring_generators_on_failure
 from lowtide.graph.from_fx import UnsupportedGraphError
-from lowtide.graph.ir import Value
+from lowtide.graph.intrinsics import CUT
+from lowtide.graph.ir import Graph, Value
 from lowtide.options import Options
 from lowtide.progress import progress
-from lowtide.report.record import Refusal, note_refusal
+from lowtide.report.record import Refusal
 
 
 def backend(
@@ -40,6 +45,10 @@ def backend(
     if mode not in (None, "default"):
         raise ValueError(f"the lowtide backend has no mode {mode!r}; it takes options, such as {{'budget': 'min'}}")
     return Backend(Options.parse(options))(module, inputs)
+
+
+class _Obstacle(Exception):
+    """Why a graph cannot be rewritten, and whether it writes to its inputs."""
 
 
 @dataclass(frozen=True)
@@ -61,11 +70,15 @@ class Backend:
                 return _compile(module, inputs, options)
         except DYNAMO_SIGNALS:
             raise
-        except UnsupportedGraphError as obstacle:
-            run = stock_inductor(module, inputs) if options.executor == "inductor" else module.forward
-            return _refused(run, str(obstacle))
+        except _Obstacle as obstacle:
+            reason, writes = obstacle.args
+            announce = partial(fall_back, Refusal("capture", reason, hint="that graph runs unrewritten"), options)
+            run = partial(stock_inductor, module, inputs) if options.executor == "inductor" else lambda: module.forward
         except Exception as error:
-            return _refused(module.forward, survive(error, "capture", "The graph runs eagerly", strict=options.strict))
+            why = Refusal("capture", survive(error, "capture", "The graph runs eagerly", strict=options.strict))
+            announce, run, writes = partial(fall_back, why, options, has_warned=True), lambda: module.forward, True
+        # Nothing keeps such a graph's checks ahead of its writes.
+        return _refused(_as_written if writes and has_watched_errors(module) else run(), announce, writes=writes)
 
 
 def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
@@ -81,14 +94,18 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     decompositions = _for_generated_code() if generates else reduced_losses()
     with numbering_backward_ops(module), traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
         if traced.obstacle:
-            raise UnsupportedGraphError(traced.obstacle)
+            raise _Obstacle(traced.obstacle, traced.writes_inputs)
         copy_forward_origins(traced.module)
+        sharing = sharing_of(traced.module)
         if generates:
             traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
         returns = traced.returns if traced.needs_autograd else None
+        try:
+            joint = read_joint(traced.module, returns, sharing, generates=generates)
+        except UnsupportedGraphError as obstacle:
+            raise _Obstacle(str(obstacle), traced.writes_inputs) from obstacle
         refusals = [*_graph_breaks(module), *attached_refusals(module.graph)]
-        program = Program(read_joint(traced.module, returns), returns, options, refusals)
-        return _callable(program, traced)
+        return _undoing_draws(_callable(Program(joint, returns, options, refusals), traced), joint.graph)
 
 
 def _for_generated_code() -> dict[Any, Callable[..., Any]]:
@@ -108,6 +125,17 @@ def _callable(program: Program, traced: Traced) -> Callable[..., Any]:
     return traced.wrap(lambda args: Lowtide.apply(program, *args), detached)
 
 
+def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
+    """If it fails, its code may run again and must draw the same numbers. A user's op may draw without saying so."""
+    devices = {value.device for op in graph.ops if op.is_ordered and op.target is not CUT for value in op.values}
+
+    def undoing(*args: Any) -> Any:
+        with restoring_generators_on_failure(devices):
+            return run(*args)
+
+    return torch.compiler.disable(undoing) if devices else run
+
+
 def _draws(module: fx.GraphModule) -> bool:
     """Fusing attention with its dropout would draw other numbers than eager's."""
     calls = [node.target for node in module.graph.nodes if "attention" not in str(node.target)]
@@ -120,9 +148,19 @@ def _graph_breaks(module: fx.GraphModule) -> list[Refusal]:
     return [Refusal("capture", f"graph break: {found[0]}", found[1], hint)] if found else []
 
 
-def _refused(run: Callable[..., Any], reason: str) -> Callable[..., Any]:
+def _refused(run: Callable[..., Any], announce: Callable[[], None], *, writes: bool) -> Callable[..., Any]:
     def refused(*args: Any) -> Any:
-        note_refusal(Refusal("capture", reason))
-        return run(*args)
+        announce()
+        try:
+            with restoring_generators_on_failure({arg.device for arg in args if isinstance(arg, Tensor)}):
+                return run(*args)
+        except Exception as error:
+            if writes and run is not _as_written:
+                make_final(error)
+            raise
 
     return torch.compiler.disable(refused)
+
+
+def _as_written(*_: Any) -> NoReturn:
+    raise AsWrittenError

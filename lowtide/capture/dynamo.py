@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from lowtide.capture.backend import Backend
+from lowtide.capture.fallbacks import Fallbacks, fall_back
 from lowtide.capture.overrides import running_eagerly
 from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running
 from lowtide.compat.steps import tracing_backward
-from lowtide.compat.steps.loops import noting_breaks_in_loops
 from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.report.record import Refusal, note_refusal
+from lowtide.report.record import Refusal
 
 _serial = itertools.count()
 
@@ -27,45 +27,42 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
     """With `whole`, a graph break is an error."""
     entry = _own_entry(function)
     compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
-    given_up: dict[str, str] = {}
+    fallbacks = Fallbacks(options, whole)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
         try:
-            with tracing_backward(), noting_breaks_in_loops(given_up):
+            with tracing_backward(fallbacks):
                 return compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
             if not whole and isinstance(cause, SecondOrderError) and cause.code is entry.__code__:
                 why = Refusal("capture", REASON, hint="write it with plain operators")
-                compiled = partial(_run_eagerly, function, why)  # nothing has run yet
+                compiled = _eagerly(function, partial(fall_back, why, options))  # nothing has run yet
                 return compiled(*args, **kwargs)
             if whole or not failed_before_running(error):
                 raise
             failure = error
-        finally:
-            _note_loops(given_up)
         with running_eagerly():
             result = function(*args, **kwargs)  # if the fault is the user's, this raises it as eager does
         why = Refusal("capture", survive(failure, "tracing", "The code runs eagerly", strict=options.strict))
-        compiled = partial(_run_eagerly, function, why)
+        announce = partial(fall_back, why, options, has_warned=True)
+        compiled = _eagerly(function, announce)
+        announce()
         return result
 
     return run
 
 
-def _note_loops(given_up: dict[str, str]) -> None:
-    for source, name in given_up.items():
-        reason = f"graph break inside a loop: {name} runs eagerly, and what it calls is compiled piece by piece"
-        note_refusal(Refusal("capture", reason, source, "move the loop into a function of its own"))
+def _eagerly(function: Callable[..., Any], announce: Callable[[], None]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        announce()
+        with running_eagerly():
+            return function(*args, **kwargs)
 
-
-def _run_eagerly(function: Callable[..., Any], why: Refusal, /, *args: Any, **kwargs: Any) -> Any:
-    note_refusal(why)
-    with running_eagerly():
-        return function(*args, **kwargs)
+    return run
 
 
 def _own_entry(function: Callable[..., Any]) -> Callable[..., Any]:

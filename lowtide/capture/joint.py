@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from lowtide.capture.aliases import Sharing, with_sharing
+from lowtide.capture.checks import with_explicit_checks
 from lowtide.capture.origins import origin_of
 from lowtide.compat.aot import Returns
 from lowtide.compat.symbolic import expression_of
@@ -37,8 +39,8 @@ class Joint:
         return {symbol: read(args) for symbol, read in self.symbols.items()}
 
 
-def read_joint(module: fx.GraphModule, returns: Returns | None) -> Joint:
-    """`returns` is None for a graph that needs no backward."""
+def read_joint(module: fx.GraphModule, returns: Returns | None, sharing: Sharing, *, generates: bool) -> Joint:
+    """`returns` is None for a graph that needs no backward. `generates` says that Inductor will run parts of it."""
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = [node.meta.get("val") for node in placeholders]
     primals = len(placeholders) - (len(returns.with_tangent) if returns else 0)
@@ -50,9 +52,10 @@ def read_joint(module: fx.GraphModule, returns: Returns | None) -> Joint:
     for op in ops:
         op.checkpointed = reader.nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward
     graph = Graph(tuple(values[:primals]), tuple(ops), tuple(outputs))
+    graph = with_sharing(graph, sharing)
     if returns:
         graph = _with_cut(graph, returns.count, values[primals:], reader.nodes)
-    return Joint(simplified(_with_snapshots(graph)), symbols)
+    return Joint(with_explicit_checks(simplified(_with_snapshots(graph)), generates=generates), symbols)
 
 
 def _meaning(value: Value, example: Any, known: set[sympy.Symbol]) -> Any:
@@ -77,7 +80,7 @@ def _with_cut(graph: Graph, count: int, tangents: list[Value], nodes: dict[Op, f
     returned, gradients = graph.outputs[:count], graph.outputs[count:]
     late, backward_began, early_effects = set(tangents), False, []
     for op in graph.ops:
-        tag = nodes[op].meta.get("partitioner_tag", "")
+        tag = nodes[op].meta.get("partitioner_tag", "") if op in nodes else ""
         if any(operand in late for operand in op.operands):
             late.update(op.values)
             backward_began = True

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.function import compile_function
 from lowtide.capture.offload import offload_state
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.compat.steps import UntraceableError, as_one_graph
 from lowtide.options import Options
-from lowtide.report.record import Refusal, note_refusal
+from lowtide.report.record import Refusal
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
@@ -51,9 +52,9 @@ class CompiledStep(SchedulerAware):
             except UntraceableError as error:
                 hint = "an update is traced unless it branches on a tensor; torch.where selects without a branch"
                 refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
+        fall_back(refusal, self.options)
         result = _step(*call)
         self._refusal: Refusal | None = refusal  # only now, since an error in the user's code also stops a trace
-        note_refusal(refusal)
         return result
 
     def state_of_optimizer(self) -> dict[str, Any]:

@@ -19,8 +19,11 @@ from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_captur
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import OutputType, TensorAlias
 from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_simplified
+from torch._ops import OpOverloadPacket
+from torch.fx.node import _side_effectful_functions
 
 from lowtide.compat.inductor import inductor_settings
+from lowtide.compat.schemas import OpOverload, traits_of
 
 # Dynamo steers itself with these, so they must reach it.
 DYNAMO_SIGNALS = (RestartAnalysis,)
@@ -57,6 +60,10 @@ class Traced:
     _wrappers: list[Any]
     _lifted: Sequence[Tensor]
 
+    @property
+    def writes_inputs(self) -> bool:
+        return any(info.mutates_data or info.mutates_metadata for info in self._state.fw_metadata.input_info)
+
     def wrap(self, run: Callable[[list[Any]], Sequence[Any]], detached: list[int]) -> Callable[..., Any]:
         """A callable for Dynamo, from `run`, which takes the graph's inputs in a list and gives the returns."""
 
@@ -81,6 +88,7 @@ def traced_jointly(
 ) -> Iterator[Traced]:
     with ExitStack() as stack:
         stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
+        stack.enter_context(_keeping_checks(module))
         prepared = prepare_aot_module_simplified(module, inputs, None, dict(decompositions), True, **_PREPARE)
         function, lifted, _, _, fakes, descriptions, config, fake_mode, shape_env = prepared[:9]
         stack.enter_context(compiled_autograd._disable())
@@ -101,6 +109,21 @@ def traced_jointly(
             captured.graph_module, state.needs_autograd, _returns(metadata), fake_mode, obstacle,
             state, captured.wrappers, lifted,
         )  # fmt: skip
+
+
+@contextmanager
+def _keeping_checks(module: fx.GraphModule) -> Iterator[None]:
+    """Dead code elimination drops an op whose results are unused, even one that is there to raise."""
+    checks = {torch.ops.aten._assert_async.default, torch.ops.aten._linalg_check_errors.default}
+    for target in {node.target for node in module.graph.nodes if node.op == "call_function"}:
+        overloads = [getattr(target, name) for name in target] if isinstance(target, OpOverloadPacket) else [target]
+        checks.update(op for op in overloads if isinstance(op, OpOverload) and traits_of(op).ordered)
+    checks -= _side_effectful_functions
+    _side_effectful_functions.update(checks)
+    try:
+        yield
+    finally:
+        _side_effectful_functions.difference_update(checks)
 
 
 def _mend_detached_twins(metadata: Any) -> None:

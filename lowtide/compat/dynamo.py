@@ -32,7 +32,10 @@ def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:
     if cause is None or not cause.graph_break:
         return None
     frame = cause.user_stack[-1] if cause.user_stack else None
-    return cause.reason.strip().partition("\n")[0], f"{frame.filename}:{frame.lineno}" if frame else ""
+    reason = (
+        cause.reason.strip().partition("\n")[0].replace("step_unsupported", "the rest of the function runs eagerly")
+    )
+    return reason, f"{frame.filename}:{frame.lineno}" if frame else ""
 
 
 def is_custom_function(node: fx.Node) -> bool:

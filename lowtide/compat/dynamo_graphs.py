@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from lowtide.report.record import Refusal
@@ -17,6 +19,20 @@ def attach_refusal(graph: Graph, refusal: Refusal) -> None:
 
 def attached_refusals(graph: Graph) -> list[Refusal]:
     return list(vars(graph).get("_lowtide_refusals", ()))
+
+
+def note_watched_errors(module: GraphModule) -> None:
+    """Its frame asserts or has handlers, and can run as written if the graph cannot serve those."""
+    module.meta["lowtide_watched_errors"] = True
+
+
+def has_watched_errors(module: GraphModule) -> bool:
+    return "lowtide_watched_errors" in module.meta
+
+
+def storage_of(tensor: Tensor) -> int:
+    """Equal for tensors, real or fake, that share their memory."""
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
 
 
 def is_boxed_number(node: Node) -> bool:

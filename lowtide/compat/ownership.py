@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.execute import host
+from lowtide.execute import failures, host
 
 
 def _storage_holders(tensor: Tensor) -> tuple[int, int]:
@@ -50,6 +50,12 @@ def with_own_storage(tensor: Tensor) -> Tensor:
 @torch.compiler.disable
 def without_gradient(tensor: Tensor) -> Tensor:
     tensor.grad = None
+    return tensor
+
+
+@torch.compiler.disable
+def with_gradient_aside(tensor: Tensor) -> Tensor:
+    failures.set_gradient_aside(tensor)
     return tensor
 
 

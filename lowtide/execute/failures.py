@@ -1,9 +1,13 @@
-"""Telling the user when an error has left a step half done."""
+"""What an error leaves behind: a graph that has changed nothing, or a step half done, which the user must hear of."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from lowtide.execute.codegen import Runnable
 from lowtide.graph.sizes import Sizes
@@ -12,20 +16,98 @@ _NOTICE = (
     "lowtide: the step failed after its first update, so the weights, and whatever else it changes in place, are "
     "partly updated. Load a checkpoint before training on."
 )
+_FINAL = "_lowtide_final"
 
 
-def noting_partial_updates(run: Runnable, first_write: int) -> Runnable:
-    """`first_write` is the last line of `run` that belongs to its first write to an input."""
+class AsWrittenError(Exception):
+    """Raised in place of running a graph, for its frame to run as written."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.undo: list[Callable[[], object]] = []
+        self.gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+
+_thread = _Thread()
+
+
+def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
+    """Up to `last_safe_line`, `run` writes to no input."""
 
     def noting(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
         try:
             return run(inputs, sizes)
         except BaseException as error:
             inside = error.__traceback__ and error.__traceback__.tb_next
-            if inside and inside.tb_lineno > first_write:
+            if inside and inside.tb_lineno > last_safe_line:
                 # The type stays, since callers catch an OutOfMemoryError or a KeyboardInterrupt by it.
                 message = error.args[:1] if error.args and isinstance(error.args[0], str) else ()
                 error.args = ("\n".join([*message, _NOTICE]), *error.args[len(message) :])
+                make_final(error)
             raise
 
     return noting
+
+
+def make_final(error: BaseException) -> None:
+    """The graph may have changed something before it raised `error`, so its code must not run again."""
+    vars(error)[_FINAL] = True
+
+
+def is_final(error: BaseException) -> bool:
+    return _FINAL in vars(error)
+
+
+def undo_on_failure(undo: Callable[[], object]) -> None:
+    """For a change that a frame makes ahead of its graph."""
+    _thread.undo.append(undo)
+
+
+def set_gradient_aside(tensor: torch.Tensor) -> None:
+    """Clear `.grad`, but keep it until the next graph says that no check can bring it back."""
+    if tensor.grad is not None:
+        _thread.gradients.append((tensor, tensor.grad))
+        tensor.grad = None
+
+
+@contextmanager
+def restoring_generators_on_failure(devices: Iterable[torch.device]) -> Iterator[None]:
+    generators = [generator for generator in map(_default_generator, devices) if generator]
+    copies = [generator.clone_state() for generator in generators]  # unlike `get_state`, this makes no tensor
+    try:
+        yield
+    except BaseException as error:
+        for generator, copy in () if is_final(error) else zip(generators, copies, strict=True):
+            generator.set_state(copy.get_state())
+        raise
+
+
+def _default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cpu":
+        return torch.default_generator
+    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
+    return generators[device.index or 0] if generators else None
+
+
+@contextmanager
+def undoing_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if not is_final(error):
+            for undo in reversed(_thread.undo):
+                undo()
+            for tensor, gradient in _thread.gradients:
+                tensor.grad = gradient
+        raise
+    finally:
+        _thread.undo.clear()
+        _thread.gradients.clear()
+
+
+_library = torch.library.Library("lowtide", "FRAGMENT")
+_library.define("release_gradients() -> ()")
+_library.impl("release_gradients", lambda: _thread.gradients.clear(), "CompositeExplicitAutograd")
+torch.library.register_fake("lowtide::release_gradients", lambda: None, lib=_library)
+RELEASE_GRADIENTS = torch.fx.node.has_side_effect(torch.ops.lowtide.release_gradients.default)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from lowtide.graph.checks import is_check
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 
@@ -16,12 +17,15 @@ class CycleError(ValueError):
 def dependences(graph: Graph) -> dict[Op, list[Op]]:
     """For each op, those that must precede it: by data, by the order of effects, and around writes in place.
 
+    A write to an input also follows the checks before it, so that one that fails finds the inputs unchanged.
+
     Effects and writes are read from the graph's present order, which must be right about them. It need not be
     right about data: a pass may put an op before its operands, and have `ordered` fetch them.
     """
     producer, written = graph.producer, graph.written
     needs = {op: [producer[value] for value in op.operands if value in producer] for op in graph.ops}
     last_effect: Op | None = None
+    last_check: Op | None = None
     last_write: dict[Value, Op] = {}
     readers: dict[Value, list[Op]] = defaultdict(list)
     input_writes: list[Op] = []
@@ -29,7 +33,7 @@ def dependences(graph: Graph) -> dict[Op, list[Op]]:
     for op in graph.ops:
         if op.is_ordered:
             needs[op] += [last_effect] if last_effect else []
-            last_effect = op
+            last_effect, last_check = op, op if is_check(op) else last_check
         if op.target is CUT:
             cut = op
             needs[op] += input_writes
@@ -43,7 +47,7 @@ def dependences(graph: Graph) -> dict[Op, list[Op]]:
             last_write[root] = op
             if root in inputs:  # the user can see on which side of the cut an input changes
                 input_writes.append(op)
-                needs[op] += [cut] if cut else []
+                needs[op] += [earlier for earlier in (cut, last_check) if earlier and earlier is not op]
     return needs
 
 

@@ -69,7 +69,7 @@ def _without_copies(graph: Graph) -> Graph:
         return graph  # the caller may change an input or an output between forward and backward
     visible, aliases = set(map(graph.root, escaping(graph))), {}
     owners: dict[Value, Value] = {}
-    for op in (op for op in graph.ops if op.target in (aten.copy.default, aten.clone.default)):
+    for op in (op for op in graph.ops if op.target in (aten.copy.default, aten.clone.default) and not op.interpreted):
         source, copy = op.args[op.target is aten.copy.default], op.result
         if not isinstance(source, Value) or (source.shape, source.dtype, source.device) != (
             copy.shape,

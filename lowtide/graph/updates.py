@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from lowtide.graph.checks import is_check, writes_an_input
 from lowtide.graph.ir import Graph, Op, Origin, Value
 from lowtide.graph.kinds import is_eviction, is_pointwise, is_reduction
 from lowtide.graph.order import dependences
@@ -26,8 +27,7 @@ class Update:
 
 
 def updates_of(graph: Graph) -> list[Update]:
-    inputs = set(graph.inputs)
-    writes = [op for op in graph.ops if any(graph.root(value) in inputs for value in op.writes)]
+    writes = [op for op in graph.ops if writes_an_input(graph, op)]
     updates = [Update(group) for group in _merged_with_readers(graph, _sharing_tensors(graph, writes))]
     served, needs = _served(graph, [update.writes for update in updates]), dependences(graph)
     latest: dict[Op, int] = {}
@@ -35,7 +35,7 @@ def updates_of(graph: Graph) -> list[Update]:
         is_own = served[op].bit_count() == 1 and not op.is_ordered
         if is_own:
             updates[served[op].bit_length() - 1].own.append(op)
-        moves = is_own or op.is_view or is_scalar(op) or (not served[op] and is_elementwise(op))
+        moves = is_own or op.is_view or is_scalar(op) or (not served[op] and (is_elementwise(op) or is_check(op)))
         latest[op] = max((latest[need] for need in needs[op]), default=-1) if moves else index
     for update in updates:
         index = max(latest[write] for write in update.writes)

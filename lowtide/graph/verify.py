@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from lowtide.graph.checks import is_check, writes_an_input
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, RandomState, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves
 from lowtide.graph.kinds import RESHAPES, factors, is_pointwise, is_product
@@ -89,10 +90,15 @@ def _stale_reads(graph: Graph) -> Iterator[str]:
 def _behaviour(graph: Graph, original: Graph) -> Iterator[str]:
     if _effects(graph) != _effects(original):
         yield "random draws or other effects were dropped, repeated or reordered"
+    if _checks_after_a_write(graph) > _checks_after_a_write(original):
+        yield "an input is written ahead of a check"
     if graph.written & set(graph.inputs) != original.written & set(original.inputs):
         yield "other inputs are written than before"
+    owners: dict[Value, Value] = {}
     for new, old in zip(_handed_out(graph), _handed_out(original), strict=True):
         if isinstance(old, Value) and isinstance(new, Value):
+            if owners.setdefault(graph.root(new), original.root(old)) is not original.root(old):
+                yield f"the output {old} now shares memory with another"
             if (concrete(new.shape, graph.sizes), new.dtype) != (concrete(old.shape, graph.sizes), old.dtype):
                 yield f"the output {old} changed from {old.describe()} to {new.describe()}"
             if graph.root(new) in graph.inputs and original.root(old) not in original.inputs:
@@ -104,6 +110,11 @@ def _behaviour(graph: Graph, original: Graph) -> Iterator[str]:
 def _effects(graph: Graph) -> list[object]:
     effects = [op for op in graph.ops if op.is_ordered and not isinstance(op.target, RandomState)]
     return [(op.target, [value.shape for value in op.values]) for op in effects]
+
+
+def _checks_after_a_write(graph: Graph) -> int:
+    first = next((index for index, op in enumerate(graph.ops) if writes_an_input(graph, op)), len(graph.ops))
+    return sum(map(is_check, graph.ops[first:]))
 
 
 def _handed_out(graph: Graph) -> list[object]:

@@ -3,7 +3,18 @@
 Each module wraps a few of Dynamo's methods. The wrappers act only on a thread that is inside `tracing_steps()`.
 """
 
-from lowtide.compat.steps import backward, calls, numbers, optimizers, outputs, schedulers, settings  # noqa: F401
+from lowtide.compat.steps import (  # noqa: F401
+    asserts,
+    backward,
+    calls,
+    frames,
+    numbers,
+    optimizers,
+    outputs,
+    rerun,
+    schedulers,
+    settings,
+)
 from lowtide.compat.steps.intercept import UntraceableError, as_one_graph, tracing_backward, tracing_steps
 
 __all__ = ["UntraceableError", "as_one_graph", "tracing_backward", "tracing_steps"]

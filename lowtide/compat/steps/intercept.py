@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,20 @@ from enum import IntEnum
 from typing import Any, NoReturn, TypeVar
 
 from torch._dynamo import error_on_graph_break
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchRuntimeError, Unsupported, UserError, unimplemented
+from torch._dynamo.exc import (
+    FailOnRecompileLimitHit,
+    RestartAnalysis,
+    TorchRuntimeError,
+    Unsupported,
+    UserError,
+    unimplemented,
+)
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, VariableTracker
 
+from lowtide.capture.fallbacks import Fallbacks
 from lowtide.capture.origins import is_the_users, short_path
+from lowtide.options import Options
 
 Arguments = list[Any]
 Keywords = dict[str, Any]
@@ -32,6 +42,7 @@ class _Thread(threading.local):
     reach = Reach.NONE
     offload = False
     cleanups = ExitStack()
+    fallbacks = Fallbacks(Options())
 
 
 _thread = _Thread()
@@ -61,13 +72,23 @@ def after_the_call(cleanup: Callable[[], None]) -> None:
     _thread.cleanups.callback(cleanup)
 
 
+def clean_up_now() -> None:
+    _thread.cleanups.close()
+
+
 @contextmanager
-def tracing_backward() -> Iterator[None]:
-    outer, _thread.reach = _thread.reach, max(_thread.reach, Reach.BACKWARD)
+def tracing_backward(fallbacks: Fallbacks) -> Iterator[None]:
+    outer = _thread.reach, _thread.fallbacks
+    _thread.reach, _thread.fallbacks = max(_thread.reach, Reach.BACKWARD), fallbacks
     try:
         yield
     finally:
-        _thread.reach = outer
+        _thread.reach, _thread.fallbacks = outer
+
+
+def fallbacks() -> Fallbacks:
+    """Those of the innermost compiled callable that is running."""
+    return _thread.fallbacks
 
 
 def wants_offload() -> bool:
@@ -107,6 +128,31 @@ def notes(holder: Any, kind: type[T]) -> T:
     if kind not in table:
         table[kind] = kind()
     return table[kind]
+
+
+def callers(tx: Any) -> Iterator[Any]:
+    """The frame that is being traced, then the one that it is inlined in, and so on."""
+    while tx is not None:
+        yield tx
+        tx = tx.parent
+
+
+def is_under_handler(tx: Any) -> bool:
+    """Is a `try` block open, or a `with` block other than torch's own, such as `no_grad`?"""
+
+    def in_try(frame: Any) -> bool:
+        if sys.version_info < (3, 11):
+            return any(block.inst.opname != "SETUP_WITH" for block in frame.block_stack)
+        entry = frame.current_instruction.exn_tab_entry
+        return entry is not None and not (frame.block_stack and entry.target is frame.block_stack[-1].target)
+
+    return any(frame.active_generic_context_managers or in_try(frame) for frame in callers(tx))
+
+
+def restart(tx: Any, reason: str) -> NoReturn:
+    """Trace the frame again from its start. What is noted on `tx.speculation_log` stays."""
+    tx.speculation_log.clear()
+    raise RestartAnalysis(restart_reason=reason)
 
 
 def inline(tx: Any, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> VariableTracker:

@@ -13,8 +13,9 @@ from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTra
 
 from lowtide.capture.scalars import feeds_a_tensor
 from lowtide.compat.steps.data import assign_data_in_place, hide_data_writes_from_autograd
-from lowtide.compat.steps.intercept import intercepts, notes
-from lowtide.compat.steps.rebinding import drop_gradients_first, rebind_in_place
+from lowtide.compat.steps.intercept import intercepts, notes, restart
+from lowtide.compat.steps.old_gradients import drop_gradients_first
+from lowtide.compat.steps.rebinding import rebind_in_place
 
 
 @dataclass
@@ -65,8 +66,7 @@ def _item(call: Any, tensor: Any, tx: Any, name: str, args: list[Any], kwargs: d
 
 def _restart_without_items(tx: Any) -> None:
     notes(tx.speculation_log, _Attempt).capture_items = False
-    tx.speculation_log.clear()
-    raise RestartAnalysis(restart_reason="the step depends on the value of an item()")
+    restart(tx, "the step depends on the value of an item()")
 
 
 @intercepts(OutputGraph, "codegen_suffix")

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TensorVariable, UserDefinedObjectVariable
 from torch._subclasses import FakeTensor
 
 from lowtide.compat import ownership
-from lowtide.compat.steps.inputs import load_through, refuse_reuse, requires_grad, same_layout
+from lowtide.compat.dynamo_graphs import storage_of
+from lowtide.compat.steps.inputs import load_through, refuse_reuse, same_layout
 
 
 @dataclass
@@ -37,18 +37,18 @@ def rebind_in_place(tx: Any, results: list[Any], read_afterwards: set[Any]) -> l
     if any(tensor.requires_grad for tensor in tensors):
         return results  # a later backward may need the old values
     inputs = [arg.fake_tensor for arg in tx.output.graphargs if arg.is_tensor and arg.fake_tensor is not None]
-    holders = Counter(map(_storage, tensors + inputs))
+    holders = Counter(map(storage_of, tensors + inputs))
     position = {result.as_proxy().node: index for index, result in enumerate(results)}
     results = list(results)
     for slot in _rebound_slots(tx.output.side_effects):
         old, new = slot.old.as_proxy().node, slot.new.as_proxy().node
         if new not in position or old.op != "placeholder" or not same_layout(_value(slot.old), _value(slot.new)):
             continue
-        if slot.old.source in read_afterwards or holders[_storage(_value(slot.old))] > 1:
+        if slot.old.source in read_afterwards or holders[storage_of(_value(slot.old))] > 1:
             refuse_reuse(new, "the old tensor is still in use after the step", "keep a clone() of it instead")
         elif _value(slot.old)._version:
             refuse_reuse(new, "the old tensor is also changed in place", "write the whole update in place")
-        elif holders[_storage(_value(slot.new))] == 1 and _is_plain(old.meta["grapharg"].example):
+        elif holders[storage_of(_value(slot.new))] == 1 and _is_plain(old.meta["grapharg"].example):
             slot.old.call_method(tx, "copy_", [slot.new], {})
             results[position.pop(new)] = slot.old
             load_through(old, ownership.take, slot.container, slot.key)
@@ -87,18 +87,6 @@ def _place(source: Any, container: Any) -> tuple[Any, Any] | None:
     return None
 
 
-def drop_gradients_first(output: Any, read_afterwards: set[Any]) -> None:
-    """Free a `.grad` that the frame replaces unread before the graph runs, not with the other changes after it."""
-    inputs = [(node, node.meta["grapharg"]) for node in output.graph.find_nodes(op="placeholder")]
-    read = {*read_afterwards, *(argument.source for node, argument in inputs if node.users)}
-    with_gradient_read = {source.base for source in read if getattr(source, "member", None) in ("grad", "_grad")}
-    for node, argument in inputs:
-        variable = output.side_effects.id_to_variable.get(id(argument.example)) if argument.is_tensor else None
-        replaced = variable is not None and "grad" in output.side_effects.store_attr_mutations.get(variable, ())
-        if replaced and argument.source not in with_gradient_read and requires_grad(node):
-            load_through(node, ownership.without_gradient)
-
-
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, FakeTensor) and not tensor.requires_grad
 
@@ -109,7 +97,3 @@ def _is_traced_tensor(variable: Any) -> bool:
 
 def _value(variable: Any) -> Tensor:
     return variable.as_proxy().node.meta["example_value"]
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
