@@ -1,4 +1,4 @@
-"""Playing one scenario eagerly and through lowtide. A scenario takes `prepare` and returns all that it could observe."""
+"""Playing one scenario eagerly and through lowtide. A scenario takes `prepare` and returns what it observed."""
 
 import random
 from functools import partial

@@ -307,10 +307,6 @@ def test_a_module_has_handlers_and_buffers_too():
 
 
 def test_a_graph_that_is_not_rewritten_keeps_its_handlers():
-    def step(t, tokens, labels, scale):
-        t.model.average.add_(torch.eye(8).to_sparse().to_dense()[0])
-        return caught(t, tokens, labels, scale)
-
     def scenario(prepare):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("lowtide.capture.backend.read_joint", lambda *args, **kwargs: 1 / 0)

@@ -328,13 +328,13 @@ def test_an_error_in_forward_changes_nothing(optimizer, earlier_steps):
 
 
 def test_an_error_after_the_first_update_says_so():
-    def step(t, x, y, rows):
+    def step(t, x, y, divisor):
         usual_step(t, x, y)
-        return t.model.up.weight.detach()[rows].sum()
+        return (x @ t.model.up.weight.detach().T).long() // divisor
 
     t, run = trainer(), compiled(step)
-    with pytest.raises(IndexError, match="partly updated"):
-        run(t, *batch(), torch.tensor([1000]))
+    with pytest.raises(RuntimeError, match="partly updated"):
+        run(t, *batch(), torch.tensor(0))
 
 
 @pytest.mark.parametrize("whole", [False, True])

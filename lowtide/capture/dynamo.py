@@ -33,6 +33,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
         nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
+        fallbacks.check_skipped()
         try:
             with tracing_backward(fallbacks):
                 return compiled(*args, **kwargs)

@@ -29,38 +29,39 @@ def _sentence(why: Refusal) -> str:
 
 @dataclass(frozen=True)
 class SkippedFrame:
-    """A function that Dynamo could not resume after a graph break. `nbytes` is the largest tensor it was seen to make."""
+    """A function that Dynamo could not resume after a break. `nbytes` is the largest tensor it was seen to make."""
 
     name: str
     source: str
     place: str
     nbytes: int
 
+    @property
+    def refusal(self) -> Refusal:
+        reason = f"{self.name} runs eagerly, and what it calls is compiled piece by piece"
+        hint = "keep the head and the loss together in a function that has no break"
+        return Refusal("capture", f"graph break inside {self.place}: {reason}", self.source, hint)
+
 
 @dataclass
 class Fallbacks:
-    """What Dynamo tells one compiled callable about the frames that it does not run as graphs.
-
-    Its tables are by code object. Dynamo's own marks on those would hold for every other callable too, unannounced.
-    """
+    """What Dynamo tells one compiled callable about the frames that it does not run as graphs, by their code."""
 
     options: Options
     whole: bool = False
     skipped: dict[Any, SkippedFrame] = field(default_factory=dict)
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
 
-    def before_skipped(self, frame: SkippedFrame) -> None:
-        reason = (
-            f"graph break inside {frame.place}: {frame.name} runs eagerly, and what it calls is compiled piece by piece"
-        )
-        why = Refusal("capture", reason, frame.source, "move the head and the loss into a function of their own")
+    def check_skipped(self) -> None:
+        """Most such functions only pass tensors on, and cost nothing that a warning is worth."""
         budget = self.options.budget
-        if isinstance(budget, int) and frame.nbytes > budget:
-            fall_back(why, self.options)
-        elif isinstance(budget, int) or frame.nbytes:
-            _report(why)
-        else:  # as far as is known, it only passes tensors on
-            note_refusal(why)
+        for frame in self.skipped.values():
+            if isinstance(budget, int) and frame.nbytes <= budget:
+                _report(frame.refusal)
+            elif frame.nbytes:
+                fall_back(frame.refusal, self.options)
+            else:
+                note_refusal(frame.refusal)
 
     def before_limit(self, why: Refusal) -> None:
         if self.options.strict and not isinstance(self.options.budget, int):

@@ -8,6 +8,8 @@ from lowtide.compat.steps import (  # noqa: F401
     backward,
     calls,
     frames,
+    logs,
+    namespaces,
     numbers,
     optimizers,
     outputs,

@@ -13,13 +13,17 @@ from torch import Tensor
 from torch._dynamo import convert_frame
 from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.output_graph import SubgraphTracer
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from lowtide.capture.fallbacks import SkippedFrame
 from lowtide.capture.origins import is_the_users, short_path
-from lowtide.compat.steps.intercept import Reach, callers, fallbacks, intercepts, notes
+from lowtide.compat.steps.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
 from lowtide.report.record import Refusal
+
+# Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
+_skipped = ExactWeakKeyDictionary()
 
 
 class _LimitError(Exception):
@@ -42,17 +46,16 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
     told, code = fallbacks(), frame.f_code
     if cache_entry is None:  # as after `torch.compiler.reset()`
         told.at_limit.pop(code, None)
-    if code not in told.skipped and code not in told.at_limit:
+    if code not in told.at_limit:
         try:
             converted = convert(converter, frame, cache_entry, *args, **kwargs)
-            if code not in told.skipped:
-                return converted
         except _LimitError as limit:
             told.at_limit[code] = _at_limit(code, *limit.args)
-    if code in told.skipped:
-        told.before_skipped(told.skipped[code])
-        return ConvertFrameReturn(apply_to_code=False)
+        else:
+            told.check_skipped()
+            return converted
     told.before_limit(told.at_limit[code])
+    # For this call only. A mark on the code would hold for every other callable too, and tell none of them.
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY), apply_to_code=False)
 
 
@@ -78,20 +81,20 @@ def _at_limit(code: Any, count: int, causes: list[str]) -> Refusal:
     return Refusal("capture", f"{reason}. The last condition that failed: {cause}", source, hint)
 
 
-@intercepts(InstructionTranslator, "run", Reach.BACKWARD)
+@intercepts(InstructionTranslatorBase, "run", Reach.BACKWARD)
 def _note_skip(run: Any, tx: Any) -> None:
-    trace = notes(tx.output, _Trace)
+    trace, code = notes(tx.output, _Trace), tx.f_code
     try:
         run(tx)
-    except (Unsupported, UserError) as error:
-        code = tx.f_code
-        if not (tx.one_graph or tx.error_on_graph_break) and is_the_users(code.co_filename):
+    except (Unsupported, UserError):
+        if tx.one_graph or tx.error_on_graph_break or not is_the_users(code.co_filename):
+            raise
+        if tx.parent is None and (trace.in_loop or is_under_handler(tx)):
             place = "a loop" if trace.in_loop else "a try or with block"
-            stack = [frame for frame in getattr(error, "real_stack", None) or () if frame.filename == code.co_filename]
-            source = f"{code.co_filename}:{stack[0].lineno if stack else tx.lineno}"
             nbytes = max(map(_activation_bytes, trace.own_nodes), default=0)
-            if trace.in_loop or tx.current_instruction.exn_tab_entry or tx.block_stack:
-                fallbacks().skipped[code] = SkippedFrame(code.co_name, source, place, nbytes)
+            _skipped[code] = SkippedFrame(code.co_name, f"{code.co_filename}:{tx.lineno}", place, nbytes)
+        if code in _skipped:
+            fallbacks().skipped[code] = _skipped[code]
         raise
 
 

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
+from torch import nn
 from torch._dynamo.pgo import FrameStateSizeEntry, process_automatic_dynamic
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import SymNodeVariable, VariableTracker
 from torch._dynamo.variables import builder as builders
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.optim import Optimizer
 
-from lowtide.compat.steps.intercept import intercepts, notes, python_object
+from lowtide.compat.steps.intercept import Reach, fallbacks, intercepts, notes, python_object
 
 
 @dataclass
 class _Numbers:
     optimizers: set[str] = field(default_factory=set)  # by the name of their source
     counters: dict[int, Any] = field(default_factory=dict)  # the first symbol seen with each value
+
+
+@dataclass
+class _Counters:
+    names: set[str] = field(default_factory=set)  # of the attributes in which traced code has changed an integer
 
 
 @intercepts(VariableBuilder, "wrap_user_defined")
@@ -36,6 +45,23 @@ def _global_counters_may_vary(is_constant: Any, value: int, source: Any) -> bool
     kind = source.guard_source
     in_module = kind.is_specialized_nn_module() or kind.is_unspecialized_nn_module()
     return is_constant(value, source) and (kind.is_local() or in_module or "__defaults__" in source.name)
+
+
+@intercepts(SideEffects, "store_attr", Reach.BACKWARD)
+def _note_counter(store: Any, effects: Any, owner: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+    holder, new = python_object(owner), python_object(value)
+    if isinstance(holder, nn.Module | ModuleType) and type(new) is int and vars(holder).get(name, new) != new:
+        notes(fallbacks(), _Counters).names.add(name)
+    store(effects, owner, name, value, *args, **kwargs)
+
+
+@intercepts(VariableBuilder, "wrap_literal", Reach.BACKWARD)
+def _wrap_counter(wrap: Any, builder: Any, value: Any) -> VariableTracker:
+    """Dynamo holds a module's integers constant, which suits its sizes but not one that the code itself changes."""
+    names = notes(fallbacks(), _Counters).names
+    if names and type(value) is int and re.findall(r"\w+", builder.source.name)[-1] in names:
+        return builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)
+    return wrap(builder, value)
 
 
 @intercepts(VariableBuilder, "wrap_literal")

@@ -39,7 +39,7 @@ class _Handlers:
 
 @dataclass(frozen=True)
 class Failure:
-    """What a frame gets in place of its graph's results. It keeps no traceback, which would keep the graph's tensors."""
+    """What a frame gets in place of its graph's results. It has no traceback, which would hold the graph's tensors."""
 
     error: str | None  # None if the graph did not run
     code: CodeType
