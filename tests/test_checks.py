@@ -18,12 +18,14 @@ from lowtide.execute import kernels
 from lowtide.graph import order
 from lowtide.measure.meter import working_bytes
 from lowtide.measure.results import snapshot
+from lowtide.passes import schedule
 from tests.scenarios import assert_plays_like_eager, outcome
-from tests.training import SGD, Deep, batch, compiled, decaying, fired, reasons, trainer, usual_step
+from tests.training import Deep, batch, compiled, decaying, fired, reasons, trainer, usual_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:lowtide. a graph raised")
+pytestmark = pytest.mark.filterwarnings("ignore:.*for its handler")
 
 CLASSES = 32
+PLAIN_SGD = partial(torch.optim.SGD, lr=0.1)  # it has no state, and so compiles once
 
 
 class Tagger(nn.Module):
@@ -51,17 +53,17 @@ finite.register_fake(torch.empty_like)
 finite.register_autograd(lambda _, gradient: finite(gradient))
 
 
-def calls(fault):
-    """A faulty call between good ones, and one more at the start, where the optimizer has no state yet."""
-    for index, is_faulty in enumerate([True, False, True, False]):
+def calls(faults):
+    """A good call between faulty ones. The first finds the optimizer without state."""
+    for index, fault in enumerate([*faults.split(), None, *faults.split()]):
         tokens, labels = torch.randint(CLASSES, (2, 6), generator=torch.Generator().manual_seed(index))
-        scale = torch.tensor(math.nan if is_faulty and fault == "scale" else 1.0)
-        if is_faulty and fault != "scale":
+        scale = torch.tensor(math.nan if fault == "scale" else 1.0)
+        if fault in ("label", "token"):
             {"label": labels, "token": tokens}[fault][2] = CLASSES
         yield tokens, labels, scale
 
 
-def training(step, fault="scale", optimizer=SGD):
+def training(step, fault="scale", optimizer=PLAIN_SGD):
     def scenario(prepare):
         t, run = trainer(optimizer, decaying, Tagger), prepare(step)
         observe = lambda result: snapshot([result, t.state(), dict(t.model.named_buffers())])  # noqa: E731
@@ -114,7 +116,8 @@ def checked_before_backward(check, t, tokens, labels, scale):
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_check_on_the_loss(check):
-    assert_plays_like_eager(training(partial(checked_before_backward, CHECKS[check])))
+    optimizer = torch.optim.AdamW if check == "assert" else PLAIN_SGD
+    assert_plays_like_eager(training(partial(checked_before_backward, CHECKS[check]), optimizer=optimizer))
 
 
 def checked_after_backward(t, tokens, labels, scale):
@@ -269,9 +272,8 @@ def test_a_failed_first_step_leaves_no_optimizer_state_for_its_handler():
     assert_plays_like_eager(training(step, "label", torch.optim.AdamW))
 
 
-@pytest.mark.parametrize("fault", ["scale", "label", "token"])
-def test_generated_kernels_keep_the_order(fault):
-    assert_plays_like_eager(training(caught, fault, partial(torch.optim.SGD, lr=0.1)), executor="inductor")
+def test_generated_kernels_keep_the_order():
+    assert_plays_like_eager(training(caught, "scale label token"), executor="inductor")
 
 
 def test_under_a_byte_budget_what_a_failed_step_calls_is_still_rewritten():
@@ -287,6 +289,32 @@ def test_under_a_byte_budget_what_a_failed_step_calls_is_still_rewritten():
     x = torch.full((512, 8), math.nan)
     assert outcome(step, x) == "AssertionError"
     assert working_bytes(lambda: outcome(step, x)) < 2 << 20
+
+
+@pytest.mark.parametrize("after_a_break", [False, True])
+def test_a_batch_of_the_wrong_shape_reaches_the_handler_and_later_ones_are_rewritten(after_a_break):
+    def step(t, x, y):
+        if after_a_break:
+            torch._dynamo.graph_break()
+        try:
+            return usual_step(t, x, y).detach()
+        except RuntimeError:
+            t.log["skipped"] = True
+
+    def scenario(prepare):
+        t, run = trainer(), prepare(step)
+        results = [run(t, *batch(width=width)) for width in (5, 32)]
+        assert run is step or "schedule" in fired(lowtide.explain(run, t, *batch()))
+        return results, t.state()
+
+    assert_plays_like_eager(scenario)
+
+
+def test_a_graph_of_another_backend_is_not_run_twice():
+    count = torch.zeros(())
+    inner = torch.compile(lambda x: (count.add_(1), x[torch.tensor([5]) + x.long()]), backend="eager")
+    assert outcome(compiled(torch.compiler.disable(inner, recursive=False)), torch.ones(1)) == "IndexError"
+    assert count == 1
 
 
 def test_a_module_has_handlers_and_buffers_too():
@@ -369,7 +397,8 @@ def test_a_check_on_the_new_weights_needs_no_second_copy_of_them():
 
 
 def test_the_verifier_stops_a_write_ahead_of_a_check(monkeypatch):
-    monkeypatch.setattr(order, "is_check", lambda op: False)
+    for module in (order, schedule):
+        monkeypatch.setattr(module, "is_check", lambda op: False)
     with pytest.raises(lowtide.LowtideError, match="ahead of a check"):
         layers_at_peak(guarded)
 

@@ -29,7 +29,7 @@ from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
 from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
 from lowtide.errors import survive, warn_once
-from lowtide.execute.failures import AsWrittenError, make_final, restoring_generators_on_failure
+from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
@@ -59,8 +59,8 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
-            return flatten_list_inputs(module, inputs, self)
-        return compile_around_scalars(module, inputs, self._compile_tensors)
+            return Transaction(flatten_list_inputs(module, inputs, self))
+        return Transaction(compile_around_scalars(module, inputs, self._compile_tensors))
 
     def _compile_tensors(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         require_exact_second_order(module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from lowtide.errors import BudgetError, LowtideError, warn_once
 from lowtide.options import Options
 from lowtide.report.record import Refusal, note_refusal
 from lowtide.report.units import size_text
+
+_MOST_FAILURES = 3
 
 
 def fall_back(why: Refusal, options: Options, *, has_warned: bool = False) -> None:
@@ -48,9 +51,20 @@ class Fallbacks:
     """What Dynamo tells one compiled callable about the frames that it does not run as graphs, by their code."""
 
     options: Options
-    whole: bool = False
     skipped: dict[Any, SkippedFrame] = field(default_factory=dict)
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
+    failures: Counter[Any] = field(default_factory=Counter)  # in a row
+
+    def after_conversion(self, code: Any) -> None:
+        self.failures.pop(code, None)
+        self.check_skipped()
+
+    def leaves_to_handler(self, code: Any) -> bool:
+        """An op failed as it was traced. That is the batch's fault, and no reason to give up, unless it goes on."""
+        self.failures[code] += 1
+        if self.failures[code] <= _MOST_FAILURES:
+            _report(Refusal("capture", "an op failed as it was traced, so that call ran as written, for its handler"))
+        return self.failures[code] <= _MOST_FAILURES
 
     def check_skipped(self) -> None:
         """Most such functions only pass tensors on, and cost nothing that a warning is worth."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ _FINAL = "_lowtide_final"
 
 class AsWrittenError(Exception):
     """Raised in place of running a graph, for its frame to run as written."""
+
+
+class Transaction(partial[Any]):
+    """A compiled graph that has changed nothing when it raises, unless its error is final."""
 
 
 class _Thread(threading.local):

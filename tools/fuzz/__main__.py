@@ -6,7 +6,6 @@ import argparse
 import gc
 import sys
 import warnings
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch
 
 from lowtide.progress import progress
 from tools.fuzz.campaign import run_seed
+from tools.fuzz.ledger import Entry, Ledger
 from tools.fuzz.shrink import shrink
 
 
@@ -21,11 +21,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.fuzz", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="of the first program; each next one adds 1")
     parser.add_argument("--count", type=int, default=200, help="how many programs to run")
-    parser.add_argument("--inductor", type=int, default=50, metavar="N", help="for seeds divisible by N; 0 for none")
+    parser.add_argument("--inductor", type=int, default=20, metavar="N", help="for seeds divisible by N; 0 for none")
     parser.add_argument("--brief", action="store_true", help="one call, on two batches at most: much quicker")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--no-shrink", action="store_true", help="show failing programs as they were generated")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="write failing programs here, not to the screen")
+    parser.add_argument("--ledger", type=Path, metavar="FILE", help="note each outcome here, and skip the seeds in it")
     args = parser.parse_args()
     if args.count < 1 or args.inductor < 0:
         parser.error("--count must be at least 1, and --inductor at least 0")
@@ -35,14 +36,14 @@ def main() -> None:
     gc.set_threshold(100_000)  # tracing makes objects by the million, and collecting them often is slow
     warnings.simplefilter("ignore", UserWarning)  # such as a variance of one element
 
-    failed, rules = [], Counter[str]()
-    with progress("fuzzing", args.count) as bar, suppress(KeyboardInterrupt):
-        for seed in range(args.seed, args.seed + args.count):
+    seeds, ledger = range(args.seed, args.seed + args.count), Ledger(args.ledger)
+    remaining = [seed for seed in seeds if seed not in ledger.entries]
+    with progress("fuzzing", len(remaining)) as bar, suppress(KeyboardInterrupt):
+        for seed in remaining:
             executor = "inductor" if args.inductor and seed % args.inductor == 0 else "aten"
             program, outcome = run_seed(seed, executor, args.brief, args.device)
-            rules.update(outcome.rules)
+            ledger.add(Entry(seed, executor, program.step, outcome.fault, sorted(outcome.rules)))
             if outcome.fault:
-                failed.append(seed)
                 if not args.no_shrink:
                     program, outcome = shrink(program, outcome)
                 print(f"seed {seed} {outcome.fault}: {outcome.detail.strip().partition(chr(10))[0][:200]}", flush=True)
@@ -51,10 +52,9 @@ def main() -> None:
                     (args.save / f"seed_{seed}.txt").write_text(outcome.detail)
                 else:
                     print(program.source())
-            bar.advance(f"{len(failed)} failed")
-    print(f"{bar.done} programs, {len(failed)} failed")
-    print("programs in which each rule fired:", ", ".join(f"{rule} {n}" for rule, n in rules.most_common()) or "none")
-    sys.exit(bool(failed))
+            bar.advance(f"{len(ledger.failed(seeds))} failed")
+    print(ledger.summary(seeds))
+    sys.exit(bool(ledger.failed(seeds)))
 
 
 if __name__ == "__main__":

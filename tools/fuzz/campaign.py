@@ -22,6 +22,7 @@ def run_seed(seed: int, executor: str = "aten", brief: bool = False, device: str
         torch.manual_seed(seed)
         with suppress(InvalidProgramError):
             program = replace(generate(rng, executor), device=device)
-            program = replace(program, rows=(program.rows[0][:2],)) if brief else program
+            first = program.calls[0]
+            program = replace(program, calls=(replace(first, rows=first.rows[:2]),)) if brief else program
             return program, check(program)
     raise InvalidProgramError(f"eager rejects {_MOST_DRAFTS} programs in a row from seed {seed}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import linecache
+import math
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,11 +16,12 @@ import torch
 from torch import Tensor
 
 import lowtide
+from lowtide.compat.dynamo_graphs import storage_of
 from lowtide.execute.intrinsics import random_state
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import named_leaves, snapshot, training_state
 from lowtide.report.record import recording
-from tools.fuzz.program import Program
+from tools.fuzz.program import Call, Program
 
 # Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.
 # Errors are therefore measured against 1, the size of the data, where a result is smaller. In float64, which most
@@ -47,6 +49,7 @@ def check(program: Program) -> Outcome:
         run = _Run(program, dtype)
         with recorded_draws() as draws:
             eager = reference = run.results()
+        shared_in_eager = run.shared
         if dtype != torch.float64:
             wide = _Run(program, torch.float64)
             with in_float64(draws):
@@ -64,6 +67,12 @@ def check(program: Program) -> Outcome:
         rules = frozenset(rewrite.rule for plan, _ in recorded.runs for rewrite in plan.rewrites)
     except Exception as error:
         return Outcome(f"raises {type(error).__name__}", f"{error}\n{traceback.format_exc()}")
+    # Under a handler, a graph's own failure is only a warning, even with `strict`.
+    reruns = [refusal.reason for refusal in recorded.refusals if refusal.reason.startswith("a graph raised")]
+    if len(reruns) > sum(call.fails for call in program.calls):
+        return Outcome("raises in a graph", reruns[0], rules)
+    if shared := run.shared - shared_in_eager:
+        return Outcome("differs from eager", "{} shares memory with {}".format(*min(shared)), rules)
     for name in {**eager, **actual}:
         if reason := _difference(actual.get(name), eager.get(name), reference.get(name)):
             return Outcome("differs from eager", f"{name}: {reason}", rules)
@@ -84,7 +93,14 @@ class _Run:
         self.device, self.model, self.step = program.device, scope["Model"](), scope["step"]
         for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
             tensor.data = converted(tensor)
-        self.calls = [[tuple(map(converted, scope["batch"](size))) for size in rows] for rows in program.rows]
+
+        def arguments(call: Call) -> tuple[list[Any], Tensor]:
+            batches = [scope["batch"](size, call.lead or program.sizes["B"]) for size in call.rows]
+            health = torch.tensor(math.nan if call.fails else 1.0)
+            return [tuple(map(converted, batch)) for batch in batches], converted(health)
+
+        self.dtype, self.calls = dtype, list(map(arguments, program.calls))
+        self.shared: set[tuple[str, str]] = set()
         if program.compiles_model:
             self.model = prepare(self.model)
         else:
@@ -94,11 +110,32 @@ class _Run:
         """Gradients are left between calls, so that the second adds into the first's."""
         torch.manual_seed(1)
         results = {}
-        for index, batches in enumerate(self.calls):
-            returned = self.step(self.model, batches)
-            state = {**dict(self.model.named_parameters()), **training_state(self.model, batches)}
-            results |= snapshot({f"call{index}": {"returned": returned, "momenta": self.model.momenta, **state}})
+        for index, (batches, health) in enumerate(self.calls):
+            try:
+                returned = self.step(self.model, batches, health)
+            except AssertionError:
+                returned = None
+            state = {f"call{index}": {"returned": returned, **self._state(batches)}}
+            self.shared |= _sharing(named_leaves(state))
+            results |= snapshot(state)
         return named_leaves(results) | {"random state": random_state(torch.device(self.device))}
+
+    def _state(self, batches: list[Any]) -> dict[str, Any]:
+        model = self.model
+        numbers = [*model.log, model.total, model.calls, model.optimizer.param_groups[0]["lr"]]
+        return {
+            **dict(model.named_parameters()),
+            **training_state(model, batches),
+            "momenta": model.momenta,
+            "optimizer": model.optimizer.state_dict()["state"],
+            "numbers": torch.tensor(list(map(float, numbers)), dtype=self.dtype),
+        }
+
+
+def _sharing(leaves: dict[str, Any]) -> set[tuple[str, str]]:
+    """The pairs of names in one storage. An output on demand has none to ask about."""
+    plain = {name: x for name, x in leaves.items() if type(x) in (Tensor, torch.nn.Parameter) and x.numel()}
+    return {(a, b) for a, b in itertools.combinations(plain, 2) if storage_of(plain[a]) == storage_of(plain[b])}
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:

@@ -6,6 +6,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tools.fuzz.program import STEPS, TOTALS, Line, Program
+from tools.fuzz.program import STEPS, TOTALS, WHOLE_STEP, Call, Line, Program
+from tools.fuzz.steps import CLIP, OPTIMIZERS, SCHEDULES, whole_step
 
 # Lines are tried at prime sizes, so that any size tells which symbols it is made of.
 _PRIMES = {"N": 13, "B": 3, "D": 5, "H": 7, "V": 11}
@@ -29,6 +31,7 @@ class Draft:
 
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
+        self.changing = ("N", "B") if self.chance(0.3) else ("N",)  # the sizes that no weight may have
         self.weights: list[Line] = []
         self.data: list[Line] = []
         self.body: list[Line] = []
@@ -57,15 +60,20 @@ class Draft:
         return self._add(self.data, f"x{len(self.data)}", code)
 
     def tensor(self, *shape: int) -> str:
-        """A new operand: data if its size depends on the rows, or else a weight, which may be tied or frozen."""
+        """A new operand: data if its size depends on the rows, or else a weight, which may be tied, frozen or a sum."""
         dims = _dims(shape)
-        if "N" in dims:
+        if any(size in dims for size in self.changing):
             spellings = [f"torch.randn({dims})"] * 4 + [f"torch.randn({dims}).requires_grad_()"] * 3
             spellings += [f"torch.randn((*{dims}, 2))[..., 0]", f"torch.randn({dims}[1:]).expand({dims})"]
             return self.datum(self.one(*spellings))
         for line in self.weights:
             if "Parameter" in line.code and self[str(line.name)].shape in (shape, shape[::-1]) and self.chance(0.4):
                 return f"{line.name}" if self[str(line.name)].shape == shape or len(shape) != 2 else f"{line.name}.T"
+        if self.chance(0.1):  # both get the same gradient
+            return f"({self._new_weight(dims)} {self.one('+', '+', '-')} {self._new_weight(dims)})"
+        return self._new_weight(dims)
+
+    def _new_weight(self, dims: str) -> str:
         frozen = ", requires_grad=False" if self.weights and self.chance(0.15) else ""
         return self.weight(f"nn.Parameter(torch.randn({dims}) / 3{frozen})")
 
@@ -126,6 +134,8 @@ def contract(d: Draft, a: str) -> None:
         lambda: f"F.linear({a}, {d.tensor(outer, inner)})",
         lambda: f"F.linear({a}, {d.tensor(outer, inner)}, {d.tensor(outer)})",
         lambda: f"torch.einsum('...i,oi->...o', {a}, {d.tensor(outer, inner)})",
+        lambda: f"({a}.unsqueeze(-1) * {d.tensor(inner, outer)}).sum(-2)",
+        lambda: f"({a}.unsqueeze(-2) * {d.tensor(outer, inner)}).sum(-1)",
         lambda: f"{a} @ {d.one(*(name for name in d.values if d[name].shape[-1:] == (inner,)))}.mT / 4",
     ]
     if len(lead) == 2:
@@ -234,31 +244,50 @@ def generate(rng: random.Random, executor: str) -> Program:
         _attempt(d, d.one(*_MOVES), d.recent())
     if d.chance(0.8):  # a wide layer, which makes the rest worth sharding
         _attempt(d, lambda d, a: d.let(f"F.linear({a}, {d.tensor(V, d[a].shape[-1])})"), d.values[-1])
+    logits = [d.values[-1]] if d.chance(0.2) else []
     for _ in range(rng.randrange(5)):
         _attempt(d, d.one(*_MOVES), d.recent())
     operands = [d.values[-1], *(d.recent() for _ in range(d.one(0, 0, 1, 2)))]
-    outputs = [d.one(*d.values) for _ in range(d.one(0, 0, 0, 1, 2))]
+    outputs = logits or [d.one(*d.values) for _ in range(d.one(0, 0, 0, 1, 2))]
     terms = [_attempt(d, d.one(*_LOSSES), operand) or f"{operand}.sin().mean()" for operand in operands]
 
-    batches = d.one(1, 1, 1, 2, 3, 4)
-    rows = [rng.choice((2, 9, 16, 23, 40, 61))] * batches
-    if d.chance(0.4):
-        rows = [rng.randrange(1, 50) for _ in rows]
-    second_call = [rows] if d.chance(0.5) else [[size + 3 for size in rows]] if d.chance(0.25) else []
+    step = WHOLE_STEP if d.chance(0.45) else d.one("outside", "outside", "backward", *STEPS)
+    statements = whole_step(rng) if step == WHOLE_STEP else ()
+    # Equal sizes now and then, since they hide a confusion of axes from every shape check.
+    sizes = {"B": d.one(1, 2, 3), "D": d.one(4, 16), "H": d.one(3, 9, 16), "V": d.one(16, 23, 67, 131, 257)}
+    rows = [d.one(2, 9, 16, 23, 40, 61)] * d.one(1, 1, 1, 1, 2, 2, 3, 4)
+    rows = [rng.randrange(1, 50) for _ in rows] if d.chance(0.4) else rows
     options = {"executor": executor, "budget": d.one("min", "min", "min", None)}
-    if d.chance(0.8):
+    if CLIP in statements and d.chance(0.6):  # few rows and wide weights, whose gradients are larger than their factors
+        sizes, rows, options["budget"] = sizes | {"D": 48, "H": 48}, [d.one(1, 2, 3)], "min"
+    elif d.chance(0.8):
         options["shard_size"] = d.one(1, 2, 3, 4, 5, 7, 8, 16)
     return Program(
         weights=tuple(d.weights),
         data=tuple(d.data),
         body=tuple(d.body),
         terms=tuple(terms),
-        outputs=tuple(d.one(name, f"{name}.detach()", f"{name}.detach().sum(-1)") for name in outputs),
-        total=d.one(*TOTALS) if batches > 1 else "first",
-        step=d.one("outside", "outside", "backward", *STEPS),
-        # Equal sizes now and then, since they hide a confusion of axes from every shape check.
-        sizes={"B": d.one(1, 2, 3), "D": d.one(4, 16), "H": d.one(3, 9, 16), "V": d.one(16, 23, 67, 131, 257)},
-        rows=tuple(map(tuple, [rows, *second_call])),
+        outputs=tuple(d.one(name, name, f"{name}.detach()", f"{name}.detach().sum(-1)") for name in outputs),
+        total=d.one(*TOTALS) if len(rows) > 1 else "first",
+        step=step,
+        sizes=sizes,
+        calls=_calls(d, tuple(rows), "\n".join(statements)),
         dtype=d.one(*["float64"] * 7, "float32", "float32", "bfloat16" if executor == "aten" else "float32"),
         options=options,
+        statements=statements,
+        optimizer=d.one(*OPTIMIZERS),
+        schedule=d.one(*SCHEDULES),
     )
+
+
+def _calls(d: Draft, rows: tuple[int, ...], step: str) -> tuple[Call, ...]:
+    """Each change of shape costs a compilation, so most programs have none."""
+    calls = [Call(rows)] * (2 if "model.calls" in step or d.chance(0.5) else 1)
+    if d.chance(0.45 if "B" in d.changing else 0.1):
+        leads = (4, 1, 5) if "B" in d.changing else (None,) * 3
+        later = [Call(tuple(size + more for size in rows), lead) for more, lead in zip((3, 1, 6), leads, strict=True)]
+        calls = [Call(rows), later[0], *d.one([], [], [later[2]], [later[1]], [Call((1,) * len(rows), leads[0])])]
+    if "health" in step and d.chance(0.7):
+        at = d.rng.randrange(len(calls))
+        calls.insert(at + d.chance(0.5), replace(calls[at], fails=True))
+    return tuple(calls)

@@ -7,6 +7,8 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from tools.fuzz.steps import FORWARD, OPTIMIZERS, SCHEDULES
+
 # How the mini-batches' losses become one. The last three are not plain sums, and must not be streamed as such.
 TOTALS = {
     "first": "losses[0]",
@@ -40,14 +42,9 @@ STEPS = {
                 if g is not None:
                     m.mul_(0.9).add_(g.tanh())
                     w.sub_(0.1 * m)""",
-    "optimizer": "loss.backward()\nmodel.optimizer.step()\nmodel.optimizer.zero_grad()",
-    "clipped": """
-        model.optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(weights, 0.5)
-        model.optimizer.step()""",
 }
 MODEL_ALONE = tuple(STEPS)[:4]
+WHOLE_STEP = "whole step"
 
 _TEMPLATE = """\
 import torch
@@ -55,7 +52,7 @@ import torch.nn.functional as F
 from torch import nn
 
 {sizes}
-ROWS = {rows}  # of each mini-batch, in each call
+{calls}
 # {dtype} on {device}; lowtide on {target} with {options}
 
 
@@ -64,7 +61,9 @@ class Model(nn.Module):
         super().__init__()
 {weights}
         self.momenta = [torch.zeros_like(w) for w in self.parameters() if w.requires_grad]
-        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+        self.optimizer = torch.optim.{optimizer}
+        self.scheduler = torch.optim.lr_scheduler.{schedule}
+        self.log, self.total, self.calls = [], 0.0, 0
 
     def forward(self, batches):
         losses, outputs = [], []
@@ -73,14 +72,13 @@ class Model(nn.Module):
         return {total}, outputs
 
 
-def batch(N):
+def batch(N, B):
 {data}
     return {names},
 
 
-def step(model, batches):
+def step(model, batches, health):
     weights = [w for w in model.parameters() if w.requires_grad]
-    loss, outputs = model(batches)
 {step}
     return loss.detach(), [None if output is None else output.detach() for output in outputs]
 """
@@ -102,6 +100,16 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Call:
+    rows: tuple[int, ...]  # `N`, of each mini-batch
+    lead: int | None = None  # `B`, if not the program's own
+    fails: bool = False  # whether the step's check is to fail
+
+    def __str__(self) -> str:
+        return f"# call: N in {self.rows}, B = {self.lead or 'B'}, health = {'nan' if self.fails else 1}"
+
+
+@dataclass(frozen=True)
 class Program:
     weights: tuple[Line, ...]
     data: tuple[Line, ...]
@@ -111,10 +119,13 @@ class Program:
     total: str
     step: str
     sizes: dict[str, int]
-    rows: tuple[tuple[int, ...], ...]
+    calls: tuple[Call, ...]
     dtype: str = "float64"
     options: dict[str, Any] = field(default_factory=dict)
     device: str = "cpu"
+    statements: tuple[str, ...] = ()  # of a whole step
+    optimizer: str = OPTIMIZERS[0]
+    schedule: str = SCHEDULES[0]
 
     @property
     def compiles_model(self) -> bool:
@@ -124,7 +135,9 @@ class Program:
         ending = [f"losses.append({' + '.join(self.terms)})", *(f"outputs.append({name})" for name in self.outputs)]
         return _TEMPLATE.format(
             sizes=f"{', '.join(self.sizes)} = {', '.join(map(str, self.sizes.values()))}",
-            rows=self.rows,
+            calls=_block(self.calls, 0),
+            optimizer=self.optimizer,
+            schedule=self.schedule,
             dtype=self.dtype,
             device=self.device,
             target="the model" if self.compiles_model else "step",
@@ -134,8 +147,11 @@ class Program:
             body=_block([*self.body, *ending], 3),
             total=TOTALS[self.total],
             data=_block(self.data, 1),
-            step=_block([textwrap.dedent(STEPS[self.step]).strip()], 1),
+            step=_block(self._step_statements(), 1),
         )
+
+    def _step_statements(self) -> tuple[str, ...]:
+        return self.statements if self.step == WHOLE_STEP else (FORWARD, textwrap.dedent(STEPS[self.step]).strip())
 
 
 def _block(lines: Any, depth: int) -> str:

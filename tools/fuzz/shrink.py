@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 from tools.fuzz.check import InvalidProgramError, Outcome, check
-from tools.fuzz.program import Line, Program
+from tools.fuzz.program import WHOLE_STEP, Line, Program
 
 
 def shrink(program: Program, outcome: Outcome, *, attempts: int = 150) -> tuple[Program, Outcome]:
@@ -29,13 +29,17 @@ def shrink(program: Program, outcome: Outcome, *, attempts: int = 150) -> tuple[
 def _simpler(program: Program) -> Iterator[Program]:
     """The boldest steps first."""
     yield _pruned(program)
-    yield replace(program, rows=program.rows[:1])
-    yield replace(program, rows=tuple(rows[:1] for rows in program.rows), total="first")
+    yield from (
+        replace(program, calls=calls) for calls in (program.calls[:1], program.calls[:-1], program.calls[1:]) if calls
+    )
+    yield replace(_with_rows(program, lambda rows: rows[:1]), total="first")
     yield replace(program, step="outside", dtype="float64", options=program.options | {"executor": "aten"})
     yield replace(program, step="outside" if program.compiles_model else "backward")
     yield replace(program, dtype="float64")
     yield replace(program, options=program.options | {"executor": "aten"})
     yield _pruned(replace(program, outputs=()))
+    for statement in program.statements if program.step == WHOLE_STEP else ():
+        yield replace(program, statements=tuple(other for other in program.statements if other != statement))
     for term in program.terms:
         yield _pruned(replace(program, terms=(term,)))
     for line in program.body:
@@ -47,12 +51,16 @@ def _simpler(program: Program) -> Iterator[Program]:
             yield _pruned(without)
         else:
             yield from (_pruned(_renamed(without, line.name, operand)) for operand in line.reads)
-    if len(program.rows[0]) > 1:
+    if len(program.calls[0].rows) > 1:
         yield replace(program, total="sum")
-        yield replace(program, rows=tuple(rows[:-1] for rows in program.rows))
-    yield replace(program, rows=tuple(tuple(max(size // 2, 1) for size in rows) for rows in program.rows))
+        yield _with_rows(program, lambda rows: rows[:-1])
+    yield _with_rows(program, lambda rows: tuple(max(size // 2, 1) for size in rows))
     for name, size in program.sizes.items():
         yield replace(program, sizes=program.sizes | {name: min(size, max(size // 2, 2))})
+
+
+def _with_rows(program: Program, change: Callable[[tuple[int, ...]], tuple[int, ...]]) -> Program:
+    return replace(program, calls=tuple(replace(call, rows=change(call.rows)) for call in program.calls))
 
 
 def _renamed(program: Program, old: str, new: str) -> Program:

@@ -14,6 +14,7 @@ from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTr
 
 from lowtide.compat.autograd import has_python_hooks
 from lowtide.compat.steps.intercept import Arguments, Keywords, Reach, end_graph, intercepts
+from lowtide.compat.steps.old_gradients import accumulating
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -31,7 +32,8 @@ def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwarg
         if isinstance(variable, TensorVariable) and "grad" in changes:
             pending = changes["grad"].realize()
             changes["grad"] = ConstantVariable(None) if isinstance(pending, ConstantVariable) else copy.copy(pending)
-    result = call(tensor, tx, name, args, kwargs)
+    with accumulating(tx.output):
+        result = call(tensor, tx, name, args, kwargs)
     for node in tx.output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
         if any(gradient is not None and gradient.is_sparse for gradient in node.meta["example_value"]):
             end_graph("backward() makes a sparse gradient", "Use dense gradients to get one graph.")

@@ -6,12 +6,13 @@ eagerly. It does the same for good once it has compiled a function too often.
 
 from __future__ import annotations
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from torch._dynamo import convert_frame
-from torch._dynamo.exc import Unsupported, UserError
+from torch._dynamo.exc import TorchRuntimeError, Unsupported, UserError
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -37,39 +38,60 @@ class _Trace:
 
 
 @dataclass
-class _Recompilation:
+class _Conversion:
+    """Of the frame that Dynamo is working on. With `fullgraph` there is none, and the limit is an error already."""
+
     causes: list[str] = field(default_factory=list)
+    failed_under_handler: bool = False
+
+
+_conversion: ContextVar[_Conversion | None] = ContextVar("conversion", default=None)
 
 
 @intercepts(convert_frame.ConvertFrame, "__call__", Reach.BACKWARD)
 def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: Any, **kwargs: Any) -> Any:
-    told, code = fallbacks(), frame.f_code
+    told, code, conversion = fallbacks(), frame.f_code, _Conversion()
     if cache_entry is None:  # as after `torch.compiler.reset()`
         told.at_limit.pop(code, None)
-    if code not in told.at_limit:
-        try:
-            converted = convert(converter, frame, cache_entry, *args, **kwargs)
-        except _LimitError as limit:
-            told.at_limit[code] = _at_limit(code, *limit.args)
-        else:
-            told.check_skipped()
-            return converted
+    if code in told.at_limit:
+        told.before_limit(told.at_limit[code])
+        return _as_written()
+    token = _conversion.set(conversion)
+    try:
+        converted = convert(converter, frame, cache_entry, *args, **kwargs)
+    except _LimitError as limit:
+        told.at_limit[code] = _at_limit(code, *limit.args, conversion.causes)
+    except TorchRuntimeError:
+        if not (conversion.failed_under_handler and told.leaves_to_handler(code)):
+            raise
+        return _as_written()
+    else:
+        told.after_conversion(code)
+        return converted
+    finally:
+        _conversion.reset(token)
     told.before_limit(told.at_limit[code])
-    # For this call only. A mark on the code would hold for every other callable too, and tell none of them.
+    return _as_written()
+
+
+def _as_written() -> ConvertFrameReturn:
+    """For this call only. A mark on the code would hold for every other callable too, and tell none of them."""
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY), apply_to_code=False)
 
 
 @intercepts(convert_frame, "get_and_maybe_log_recompilation_reasons", Reach.BACKWARD)
 def _note_causes(find: Any, *args: Any, **kwargs: Any) -> list[str]:
-    causes = notes(fallbacks(), _Recompilation).causes = find(*args, **kwargs)
+    causes = find(*args, **kwargs)
+    if conversion := _conversion.get():
+        conversion.causes += causes
     return causes
 
 
 @intercepts(convert_frame, "exceeds_recompile_limit", Reach.BACKWARD)
 def _stop_at_limit(exceeds: Any, cache_size: Any, compile_id: Any) -> tuple[bool, str]:
     verdict = exceeds(cache_size, compile_id)
-    if verdict[0] and not fallbacks().whole:  # whose caller has a fall-back of its own
-        raise _LimitError(compile_id.frame_compile_id, notes(fallbacks(), _Recompilation).causes)
+    if verdict[0] and _conversion.get():
+        raise _LimitError(compile_id.frame_compile_id)
     return verdict
 
 
@@ -86,6 +108,10 @@ def _note_skip(run: Any, tx: Any) -> None:
     trace, code = notes(tx.output, _Trace), tx.f_code
     try:
         run(tx)
+    except TorchRuntimeError:  # an op refuses its operands, such as for their shapes
+        if (conversion := _conversion.get()) and is_under_handler(tx):
+            conversion.failed_under_handler = True
+        raise
     except (Unsupported, UserError):
         if tx.one_graph or tx.error_on_graph_break or not is_the_users(code.co_filename):
             raise

@@ -56,12 +56,12 @@ def _store(store: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs
 def _read(is_pending: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> bool:
     """Dynamo asks this before it reads any attribute."""
     output = effects.output_graph_weakref()
-    if output is not None and not output.should_exit and name not in effects.store_attr_mutations.get(owner, ()):
-        if (writer := _other_writer(output, _namespaces(output, owner), name)) is not None:
-            if type(python_object(writer)) is not type(python_object(owner)) or isinstance(python_object(owner), type):
-                notes(output, _Namespaces).is_stale = True
-                _end()
-            _take_over(effects, writer, owner, name)
+    is_open = output is not None and not output.should_exit and name not in effects.store_attr_mutations.get(owner, ())
+    if is_open and (writer := _other_writer(output, _namespaces(output, owner), name)) is not None:
+        if type(python_object(writer)) is not type(python_object(owner)) or isinstance(python_object(owner), type):
+            notes(output, _Namespaces).is_stale = True
+            _end()
+        _take_over(effects, writer, owner, name)
     return is_pending(effects, owner, name, *args, **kwargs)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,14 +19,26 @@ from lowtide.execute.failures import RELEASE_GRADIENTS
 
 @dataclass
 class _Cleared:
-    after: dict[Any, Node] = field(default_factory=dict)  # by variable, the last node when its `.grad` became None
+    after: dict[Any, Node] = field(default_factory=dict)  # by variable, the last node when its `.grad` was replaced
+    in_backward: bool = False
+
+
+@contextmanager
+def accumulating(output: Any) -> Iterator[None]:
+    """`backward()` sets a `.grad` only if there is none."""
+    cleared = notes(output, _Cleared)
+    cleared.in_backward = True
+    try:
+        yield
+    finally:
+        cleared.in_backward = False
 
 
 @intercepts(SideEffects, "store_attr")
 def _note_clearing(store: Any, effects: Any, owner: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
     if name == "grad" and isinstance(owner, TensorVariable) and not effects.has_pending_mutation_of_attr(owner, name):
         output = effects.output_graph_weakref()
-        if value.is_constant_none():
+        if not notes(output, _Cleared).in_backward:
             notes(output, _Cleared).after[owner] = next(iter(reversed(output.root_tracer.graph.nodes)))
     store(effects, owner, name, value, *args, **kwargs)
 

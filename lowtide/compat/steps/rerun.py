@@ -26,7 +26,7 @@ from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from lowtide.compat.dynamo_graphs import note_watched_errors
 from lowtide.compat.steps.intercept import Reach, clean_up_now, fallbacks, intercepts, is_under_handler, notes
 from lowtide.errors import LowtideError, LowtideWarning
-from lowtide.execute.failures import AsWrittenError, is_final, undo_on_failure, undoing_on_failure
+from lowtide.execute.failures import AsWrittenError, Transaction, is_final, undo_on_failure, undoing_on_failure
 
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info[:2] == (3, 11) else "POP_JUMP_IF_FALSE"
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -70,7 +70,8 @@ def _catching(compile_graph: Any, output: Any, module: Any, *args: Any) -> Calla
             return Failure(None, code, has_handlers)
         except Exception as error:
             # Eager needs more memory still, so only a handler is worth that attempt.
-            if is_final(error) or (isinstance(error, torch.OutOfMemoryError) and not has_handlers):
+            is_hopeless = isinstance(error, torch.OutOfMemoryError) and not has_handlers
+            if is_hopeless or is_final(error) or not isinstance(graph, Transaction):  # a nested `torch.compile`'s
                 raise
             return Failure(type(error).__name__, code, has_handlers)
 
