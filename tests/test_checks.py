@@ -99,6 +99,8 @@ CHECKS = {
     "_assert_async bare": lambda loss: torch._assert_async(loss.isfinite()),
     "_check": lambda loss: torch._check(loss.isfinite().item()),
     "_check_value": lambda loss: torch._check_value(loss.item() < 1e6),
+    "division": lambda loss: 1 / loss.isfinite().sum().item(),
+    "conversion": lambda loss: int(loss.item()),
     "custom op": lambda loss: finite(loss.detach()) * 0,
     "unused custom op": lambda loss: [finite(loss.detach())].clear(),
     "cholesky": lambda loss: torch.linalg.cholesky(loss.detach().nan_to_num(-1).view(1, 1)),

@@ -22,6 +22,7 @@ Compiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow", "multiply", "divide", "subtract"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_TOTAL = {"add", "sub", "mul", "neg", "pos", "abs", "min", "max", "float", "not", "scalar_tensor", *_COMPARISONS}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max"}
 
 
@@ -39,6 +40,16 @@ def compile_around_scalars(module: GraphModule, inputs: Sequence[Any], compile_t
 
 def feeds_a_tensor(number: Node) -> bool:
     return any(feeds_a_tensor(user) if _is_number(user) else user.op != "output" for user in number.users)
+
+
+def may_raise(number: Node) -> bool:
+    """Could arithmetic on this number fail? After the graph, that would be too late to stop an update."""
+    return any(not _is_harmless(user, number) or may_raise(user) for user in number.users if _is_number(user))
+
+
+def _is_harmless(use: Node, number: Node) -> bool:
+    name = _name(use).removeprefix("sym_")
+    return name in _TOTAL or (name in ("truediv", "floordiv", "mod") and use.args[1] is not number)
 
 
 def _value(node: Node) -> Any:

@@ -30,6 +30,7 @@ class Transaction(partial[Any]):
 
 class _Thread(threading.local):
     def __init__(self) -> None:
+        self.has_written = False
         self.undo: list[Callable[[], object]] = []
         self.gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -42,7 +43,7 @@ def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
 
     def noting(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
         try:
-            return run(inputs, sizes)
+            results = run(inputs, sizes)
         except BaseException as error:
             inside = error.__traceback__ and error.__traceback__.tb_next
             if inside and inside.tb_lineno > last_safe_line:
@@ -51,6 +52,8 @@ def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
                 error.args = ("\n".join([*message, _NOTICE]), *error.args[len(message) :])
                 make_final(error)
             raise
+        _thread.has_written = True
+        return results
 
     return noting
 
@@ -97,9 +100,13 @@ def _default_generator(device: torch.device) -> torch.Generator | None:
 
 @contextmanager
 def undoing_on_failure() -> Iterator[None]:
+    """Around a frame's call of its graph, with the Python arithmetic before and after."""
+    outer, _thread.has_written = _thread.has_written, False
     try:
         yield
     except BaseException as error:
+        if _thread.has_written:
+            make_final(error)
         if not is_final(error):
             for undo in reversed(_thread.undo):
                 undo()
@@ -107,6 +114,7 @@ def undoing_on_failure() -> Iterator[None]:
                 tensor.grad = gradient
         raise
     finally:
+        _thread.has_written = outer
         _thread.undo.clear()
         _thread.gradients.clear()
 

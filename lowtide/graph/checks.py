@@ -58,7 +58,8 @@ def _may_raise(target: Any, arguments: Any = ()) -> bool:
     if isinstance(target, fx.GraphModule):
         parts = [part for part in target.modules() if isinstance(part, fx.GraphModule)]
         return any(_may_raise(node.target) for part in parts for node in part.graph.nodes)
-    return isinstance(target, OpOverload) and traits_of(target).ordered
+    # Collectives keep their order too, but an update need not wait for those of other weights.
+    return isinstance(target, OpOverload) and traits_of(target).ordered and "c10d" not in target.namespace
 
 
 def writes_an_input(graph: Graph, op: Op) -> bool:

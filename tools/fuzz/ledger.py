@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from lowtide.options import EXECUTORS, RULES
+from tools.fuzz.program import WHOLE_STEP
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Ledger:
         counts = Counter((row, each.executor) for each in entries for row in ("programs", each.step, *each.rules))
         rows = [
             ("", *EXECUTORS),
-            *((row, *(counts[row, name] for name in EXECUTORS)) for row in ("programs", "whole step", *RULES)),
+            *((row, *(counts[row, name] for name in EXECUTORS)) for row in ("programs", WHOLE_STEP, *RULES)),
         ]
         table = [f"{row:<16}" + "".join(f"{cell:>10}" for cell in cells) for row, *cells in rows]
         return "\n".join([f"{len(entries)} programs, {len(failed)} failed{f': {failed}' if failed else ''}", *table])

@@ -25,6 +25,8 @@ from lowtide.compat.steps.intercept import (
     restart,
 )
 
+_CHECKS = (torch._assert, torch._check, torch._check_value, torch._check_index, torch._check_type)
+
 
 @dataclass
 class _Asserts:
@@ -56,8 +58,11 @@ def _create_proxy(create: Any, output: Any, kind: str, target: Any, *rest: Any, 
 
 @intercepts(InstructionTranslatorBase, "call_function", Reach.BACKWARD)
 def _call_function(call: Any, tx: Any, callee: Any, args: Arguments, kwargs: Keywords) -> None:
-    is_assert = python_function(callee)[0] is torch._assert and len(args) == 2
-    if is_assert and args[0].is_tensor() and args[1].is_python_constant():
+    function = python_function(callee)[0]
+    is_check = args and any(function is check for check in _CHECKS)
+    if is_check and args[0].is_python_constant() and not args[0].as_python_constant():
+        end_graph("a check fails", "")  # or the error would be raised while tracing, in Dynamo's wrapping
+    if function is torch._assert and len(args) == 2 and args[0].is_tensor() and args[1].is_python_constant():
         message = f"{FROM_ASSERT}{args[1].as_python_constant()}"
         tx.output.create_proxy("call_function", torch._assert_async, (args[0].as_proxy(), message), {})
         tx.push(ConstantVariable.create(None))

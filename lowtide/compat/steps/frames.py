@@ -60,7 +60,7 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
     try:
         converted = convert(converter, frame, cache_entry, *args, **kwargs)
     except _LimitError as limit:
-        told.at_limit[code] = _at_limit(code, *limit.args, conversion.causes)
+        told.at_limit[code] = _at_limit(code, limit.args[0], conversion.causes)
     except TorchRuntimeError:
         if not (conversion.failed_under_handler and told.leaves_to_handler(code)):
             raise

@@ -8,6 +8,7 @@ instance of a class that has changed. Between objects of one class the change is
 from __future__ import annotations
 
 import gc
+import inspect
 import itertools
 from collections import defaultdict
 from contextlib import suppress
@@ -18,15 +19,15 @@ from typing import Any, NoReturn
 from torch._dynamo.guards import install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import AttrSource, LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import DeletedVariable, NewGlobalVariable, VariableTracker
+from torch._dynamo.variables import ConstantVariable, DeletedVariable, NewGlobalVariable, VariableTracker
 from torch._dynamo.variables.base import AttributeMutationExisting
 from torch._dynamo.variables.builder import VariableBuilder
 
 from lowtide.compat.steps.intercept import Reach, end_graph, intercepts, notes, python_object
 
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 
 
 @dataclass
@@ -70,6 +71,19 @@ def _push(push: Any, tx: Any, variable: Any) -> None:
     if notes(tx.output, _Namespaces).is_stale:  # for a class or a module, Dynamo answers a break with the real value
         _end()
     push(tx, variable)
+
+
+@intercepts(InstructionTranslatorBase, "_load_attr", Reach.BACKWARD)
+def _read_class_attribute(load: Any, tx: Any, name: str) -> None:
+    """torch 2.11 takes a class's numbers for constants, and does not notice when one has changed."""
+    owner = tx.stack[-1]
+    load(tx, name)
+    kind, result = python_object(owner), tx.stack[-1]
+    is_unguarded = isinstance(kind, type) and owner.source and type(result) is ConstantVariable and not result.source
+    if is_unguarded and not tx.output.side_effects.has_pending_mutation_of_attr(owner.realize(), name):
+        value = inspect.getattr_static(kind, name, None)
+        if type(value) in (bool, int, float):
+            tx.stack[-1] = VariableTracker.build(tx, value, AttrSource(owner.source, name))
 
 
 def _take_over(effects: Any, writer: Any, owner: Any, name: str) -> None:

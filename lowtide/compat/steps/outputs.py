@@ -11,7 +11,7 @@ from torch._dynamo.output_graph import OutputGraph, collect_reachable_grad_fns
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
 
-from lowtide.capture.scalars import feeds_a_tensor
+from lowtide.capture.scalars import feeds_a_tensor, may_raise
 from lowtide.compat.steps.data import assign_data_in_place, hide_data_writes_from_autograd
 from lowtide.compat.steps.intercept import intercepts, notes, restart
 from lowtide.compat.steps.old_gradients import drop_gradients_first
@@ -77,7 +77,7 @@ def _codegen_suffix(generate: Any, output: Any, tx: Any, stack: Any, codegen: An
 
 @intercepts(OutputGraph, "compile_and_call_fx_graph")
 def _finish_graph(finish: Any, output: Any, tx: Any, results: list[Any], root: Any) -> Any:
-    if any(map(feeds_a_tensor, notes(tx.speculation_log, _Attempt).items)):
+    if any(feeds_a_tensor(item) or may_raise(item) for item in notes(tx.speculation_log, _Attempt).items):
         _restart_without_items(tx)
     results = [result.call_method(tx, "detach", [], {}) if _is_spent(output, result) else result for result in results]
     assign_data_in_place(tx, results)
