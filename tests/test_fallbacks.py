@@ -124,6 +124,16 @@ def test_a_fall_back_warns_once_and_then_breaks_a_byte_budget(make, monkeypatch)
             call()
 
 
+def test_a_step_that_is_given_up_before_its_first_op_warns():
+    def step(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = x.sin()
+
+    (warning,) = said(lambda: compiled(step)(torch.ones(2)))
+    assert "step runs eagerly" in warning
+
+
 def test_a_loop_that_only_prints_is_no_fall_back():
     def show(values):
         for value in values:

@@ -27,7 +27,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
     """With `whole`, a graph break is an error."""
     entry = _own_entry(function)
     compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
-    fallbacks = Fallbacks(options)
+    fallbacks = Fallbacks(options, getattr(function, "__code__", None))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled

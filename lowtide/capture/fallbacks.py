@@ -51,6 +51,7 @@ class Fallbacks:
     """What Dynamo tells one compiled callable about the frames that it does not run as graphs, by their code."""
 
     options: Options
+    code: Any = None  # of the function that the user handed over
     skipped: dict[Any, SkippedFrame] = field(default_factory=dict)
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
     failures: Counter[Any] = field(default_factory=Counter)  # in a row
@@ -67,13 +68,13 @@ class Fallbacks:
         return self.failures[code] <= _MOST_FAILURES
 
     def check_skipped(self) -> None:
-        """Most such functions only pass tensors on, and cost nothing that a warning is worth."""
+        """Most of the inner ones only log, or pass tensors on, and cost nothing that a warning is worth."""
         budget = self.options.budget
-        for frame in self.skipped.values():
-            if isinstance(budget, int) and frame.nbytes <= budget:
-                _report(frame.refusal)
-            elif frame.nbytes:
+        for code, frame in self.skipped.items():
+            if isinstance(budget, int) and frame.nbytes > budget:
                 fall_back(frame.refusal, self.options)
+            elif isinstance(budget, int) or frame.nbytes or code is self.code:
+                _report(frame.refusal)
             else:
                 note_refusal(frame.refusal)
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ from lowtide.compat.steps.intercept import (
     restart,
 )
 
+_CONTAINERS = (list, tuple, set, deque, dict, defaultdict, OrderedDict, itertools.count)
 _ADDERS = {(list, "append"), (deque, "append"), (deque, "appendleft"), (set, "add")}
 # A container may well fill up once, as the first call sets things up.
 _GROWTHS_OF_A_LOG = 2
@@ -110,7 +111,7 @@ def _add(adder: Any, item: Any) -> None:
 
 @intercepts(VariableBuilder, "_wrap", Reach.BACKWARD)
 def _wrap(wrap: Any, builder: Any, value: Any) -> VariableTracker:
-    if not isinstance(value, list | tuple | dict | set | deque | itertools.count):
+    if type(value) not in _CONTAINERS:
         return wrap(builder, value)
     tx = builder.tx
     is_deferred, is_log = id(value) in notes(tx.output, _Deferring).containers, _is_log(builder, value)
@@ -132,11 +133,15 @@ def _is_log(builder: Any, value: Any) -> bool:
     if value is history.last_found:
         growths = _GROWTHS_OF_A_LOG
     elif growths < _GROWTHS_OF_A_LOG and len(value) != last:
-        growths = growths + 1 if len(value) > last and _is_record(value) else 0
+        growths = growths + 1 if len(value) > last and _is_record(value) and not _are_sizes(value) else 0
     history.lengths[key] = len(value), growths
     if growths == _GROWTHS_OF_A_LOG:
         history.last_found = value
     return growths == _GROWTHS_OF_A_LOG
+
+
+def _are_sizes(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(type(item) is int for item in value)
 
 
 def _is_record(value: Any) -> bool:
