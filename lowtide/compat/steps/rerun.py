@@ -22,6 +22,7 @@ from torch._dynamo.bytecode_transformation import create_call_function, create_d
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
+from torch.utils.checkpoint import _StopRecomputationError
 
 from lowtide.compat.dynamo_graphs import note_watched_errors
 from lowtide.compat.steps.intercept import Reach, clean_up_now, fallbacks, intercepts, is_under_handler, notes
@@ -29,6 +30,8 @@ from lowtide.errors import LowtideError, LowtideWarning
 from lowtide.execute.failures import AsWrittenError, Transaction, is_final, undo_on_failure, undoing_on_failure
 
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info[:2] == (3, 11) else "POP_JUMP_IF_FALSE"
+# A checkpoint stops its repeated forward by raising, once it has all that it wants.
+_NOT_FAILURES = (LowtideError, LowtideWarning, _StopRecomputationError)
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -64,7 +67,7 @@ def _catching(compile_graph: Any, output: Any, module: Any, *args: Any) -> Calla
         try:
             with undoing_on_failure():
                 return graph(*inputs)
-        except (LowtideError, LowtideWarning):
+        except _NOT_FAILURES:
             raise
         except AsWrittenError:
             return Failure(None, code, has_handlers)
