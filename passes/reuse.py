@@ -14,6 +14,7 @@ from dataclasses import replace
 import torch
 
 from lowtide.compat.schemas import OpOverload, in_place_variant, out_variant
+from lowtide.graph.checks import is_check
 from lowtide.graph.intrinsics import CUT, Loop
 from lowtide.graph.ir import Graph, Op, Value, substitute
 from lowtide.graph.kinds import is_pointwise
@@ -75,6 +76,7 @@ class _Buffers:
         self.graph, self.ownership = graph, Ownership(graph)
         self.visible = set(map(graph.root, escaping(graph)))
         self.cut = next((index for index, op in enumerate(graph.ops) if op.target is CUT), -1)
+        self.checks = [index for index, op in enumerate(graph.ops) if is_check(op)]
         # For each root, the positions of the ops that touch it, and of those that write it.
         self.uses: dict[Value, list[int]] = defaultdict(list)
         self.writes: dict[Value, list[int]] = defaultdict(list)
@@ -99,7 +101,7 @@ class _Buffers:
         if ends and self.uses[source][-1] >= min(ends):
             return []
         defined = graph.position[graph.producer[base]] if (base := graph.base(target)) in graph.producer else -1
-        earliest = max(defined, self.cut if self.cut < end else -1)
+        earliest = max([defined, *(index for index in (self.cut, *self.checks) if index < end)])
 
         def longest(last: Op) -> list[Op]:
             at = graph.position[last]

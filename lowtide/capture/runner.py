@@ -58,7 +58,7 @@ class Runner:
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
         self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
-        self._forward = self._runnable(self.halves.forward, options)
+        self._forward = self._runnable(self.halves.forward, options, is_step=True)
         self._promised, self._tangents = cut.args, cut.values
         backward = self.halves.backward
         self._overwritten = [index for index, value in enumerate(self.halves.saved) if value in backward.written]

@@ -62,7 +62,7 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
             writes.append(len(steps) - 1)
     steps += views_for(graph, graph.returned, defined)
     code = Code(graph.inputs, steps, graph.outputs)
-    return noting_partial_updates(code.compile(), code.last_lines[writes[0]]) if writes else code.compile()
+    return noting_partial_updates(code.compile(), [0, *code.last_lines][writes[0]]) if writes else code.compile()
 
 
 def _recorded(draw: Op, state: Op) -> Op:

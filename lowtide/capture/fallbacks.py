@@ -1,0 +1,93 @@
+"""Code that runs unrewritten. `explain` lists it, a warning names it, and a byte budget does not let it pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowtide.errors import BudgetError, LowtideError, warn_once
+from lowtide.options import Options
+from lowtide.report.record import Refusal, note_refusal
+from lowtide.report.units import size_text
+
+_MOST_FAILURES = 3
+
+
+def fall_back(why: Refusal, options: Options, *, has_warned: bool = False) -> None:
+    """Call this before each run of such code."""
+    if isinstance(options.budget, int):
+        raise BudgetError(f"the budget of {size_text(options.budget)} cannot be kept: {_sentence(why)}")
+    (note_refusal if has_warned else _report)(why)
+
+
+def _report(why: Refusal) -> None:
+    warn_once(why.reason, _sentence(why))
+    note_refusal(why)
+
+
+def _sentence(why: Refusal) -> str:
+    return why.reason + (f" (at {why.source})" if why.source else "") + (f"; {why.hint}." if why.hint else ".")
+
+
+@dataclass(frozen=True)
+class SkippedFrame:
+    """A function that Dynamo could not resume after a break. `nbytes` is the largest tensor it was seen to make."""
+
+    name: str
+    source: str
+    place: str
+    nbytes: int
+
+    @property
+    def refusal(self) -> Refusal:
+        reason = f"{self.name} runs eagerly, and what it calls is compiled piece by piece"
+        hint = "keep the head and the loss together in a function that has no break"
+        return Refusal("capture", f"graph break inside {self.place}: {reason}", self.source, hint)
+
+
+@dataclass
+class Fallbacks:
+    """What Dynamo tells one compiled callable about the frames that it does not run as graphs, by their code."""
+
+    options: Options
+    code: Any = None  # of the function that the user handed over
+    skipped: dict[Any, SkippedFrame] = field(default_factory=dict)
+    at_limit: dict[Any, Refusal] = field(default_factory=dict)
+    failures: Counter[Any] = field(default_factory=Counter)  # in a row
+
+    def after_conversion(self, code: Any) -> None:
+        self.failures.pop(code, None)
+        self.check_skipped()
+
+    def leaves_to_handler(self, code: Any) -> bool:
+        """An op failed as it was traced. That is the batch's fault, and no reason to give up, unless it goes on."""
+        self.failures[code] += 1
+        if self.failures[code] <= _MOST_FAILURES:
+            _report(Refusal("capture", "an op failed as it was traced, so that call ran as written, for its handler"))
+        return self.failures[code] <= _MOST_FAILURES
+
+    def check_skipped(self) -> None:
+        """Most of the inner ones only log, or pass tensors on, and cost nothing that a warning is worth."""
+        budget = self.options.budget
+        for code, frame in self.skipped.items():
+            if isinstance(budget, int) and frame.nbytes > budget:
+                fall_back(frame.refusal, self.options)
+            elif isinstance(budget, int) or frame.nbytes or code is self.code:
+                _report(frame.refusal)
+            else:
+                note_refusal(frame.refusal)
+
+    def before_limit(self, why: Refusal) -> None:
+        if self.options.strict and not isinstance(self.options.budget, int):
+            raise LowtideError(_sentence(why))
+        fall_back(why, self.options)
+
+    def after_rerun(self, error: str, *, may_be_handled: bool) -> None:
+        """The graph raised `error`, and its code then ran to the end as written."""
+        if may_be_handled:
+            _report(Refusal("capture", f"a graph raised {error}, so that call ran again as written, for its handler"))
+        elif self.options.strict:
+            raise LowtideError(f"a graph raised {error}, which its code does not raise as written")
+        else:
+            _report(Refusal("capture", f"a graph raised {error}, so that call ran as written, which does not raise it"))
