@@ -21,9 +21,10 @@ TOKENS, WIDTH, VOCAB = 250, 64, 500
 @pytest.fixture(autouse=True)
 def gpu_with_much_to_do(monkeypatch):
     """As at a GPU's sizes, matmuls take the time and launches take none."""
-    slow = replace(machines.machine_of(H100, False), launch=0, entry=0, bfloat16_flops=1e11)
+    slow = replace(machines.machine_of(H100, False), launch=0, generated_launch=0, entry=0, bfloat16_flops=1e11)
     monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
     monkeypatch.setattr(cost, "_SCALAR_SECONDS", 0)
+    monkeypatch.setattr(cost, "_SHORTEST_KERNEL", 0)
     with as_if_on_gpu():
         yield
 

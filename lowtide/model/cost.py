@@ -19,6 +19,7 @@ _TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "soft
 _CACHE_SPEEDUP = 2.5
 # In seconds. The driver queues about a thousand launches, and then makes the host wait.
 _LONGEST_QUEUE = 0.02
+_SHORTEST_KERNEL = 2e-6
 _SCALAR_BYTES, _SCALAR_SECONDS = 32, 1.5e-6
 
 
@@ -56,8 +57,8 @@ class Costs:
         work += math.fsum(map(self._arithmetic, kernel.fused or (op,)))
         if allocated > machine.mapped_above:
             work += allocated / machine.mapping_bandwidth
-        launch = entry + (machine.launch / 4 if kernel.fused else machine.launch)
-        return Time(launch + work, 0.0) if machine is CPU else Time(launch, work + machine.launch / 3)
+        launch = entry + (machine.generated_launch if kernel.fused else machine.launch)
+        return Time(launch + work, 0.0) if machine is CPU else Time(launch, work + _SHORTEST_KERNEL)
 
     def seconds_alone(self, op: Op) -> float:
         """The time of `op` as a kernel of its own."""

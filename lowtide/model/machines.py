@@ -24,6 +24,7 @@ class Machine:
     bfloat16_flops: float
     bandwidth: float  # bytes per second
     launch: float  # seconds for one ATen call
+    generated_launch: float  # and for one kernel within generated code
     entry: float  # seconds to enter generated code
     element: float  # seconds for one simple op on one element
     transcendental: float
@@ -42,7 +43,7 @@ class Machine:
 
 
 CPU = Machine(
-    130e9, 130e9, 130e9, 25e9, 5e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20,
+    130e9, 130e9, 130e9, 25e9, 5e-6, 1.25e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20,
     mapped_above=32 << 20, mapping_bandwidth=4e9, heavy_launch=20e-6, heavy_traffic=1.5,
 )  # fmt: skip
 
@@ -86,7 +87,8 @@ def machine_of(gpu: Gpu, uses_tf32: bool) -> Machine:
         float16_flops=rates.float16,
         bfloat16_flops=rates.bfloat16,
         bandwidth=_SHARE_OF_BANDWIDTH * gpu.bandwidth,
-        launch=6e-6,
+        launch=10e-6,
+        generated_launch=5e-6,
         entry=30e-6,
         element=1 / rates.float32,
         transcendental=10 / rates.float32,
