@@ -88,10 +88,11 @@ def _reaches(graph: Graph, op: Op, kept: set[Value]) -> bool:
 def _updates_early(graph: Graph, large: list[Update], small: list[Update]) -> Graph:
     """Each large update runs whole, as soon as it can. No op moves later."""
     due: dict[Op, list[Update]] = defaultdict(list)
-    for update in large:
+    begins = {update: next(op for op in update.own if not (op.is_view or is_scalar(op))) for update in large}
+    # Of those that are due together, a later layer's goes first, as in backward. It frees what the others do not need.
+    for update in sorted(large, key=lambda update: graph.position[begins[update]]):
         # One that needs only inputs must not overtake a forward that may still fail.
-        begins = next(op for op in update.own if not (op.is_view or is_scalar(op)))
-        due[update.ready_after or begins].append(update)
+        due[update.ready_after or begins[update]].append(update)
     checks = list(filter(is_check, graph.ops))[-1:]  # ahead of a whole update, which may then run in place
     steps = {op: [x for u in updates for x in (*checks, *u.writes, *u.followers)] for op, updates in due.items()}
     wish = [each for op in graph.ops for each in (op, *steps.get(op, ()))]

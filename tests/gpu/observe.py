@@ -25,7 +25,7 @@ class Usage(NamedTuple):
 
 
 def usage_of(step):
-    step()
+    step(), step()  # an optimizer's second and third steps may compile again
     peak = working_bytes(step, "cuda")
     requested = torch.cuda.memory.memory_stats_as_nested_dict()["requested_bytes"]["all"]
     return Usage(peak, requested["peak"] - requested["current"], syncs_in(step))
