@@ -32,10 +32,11 @@ import lowtide
 from golden.cases import CASES
 from golden.full_size import FULL_SIZE
 from golden.stepping import Stepper
+from golden.timing import TIMING
 from lowtide.measure.meter import MIB, median_seconds, seconds, working_bytes
 from tools.systems import SYSTEMS, DoesNotApply
 
-KNOWN = CASES | FULL_SIZE
+KNOWN = CASES | TIMING | FULL_SIZE
 Row = dict[str, Any]
 
 _ROUND_SECONDS = 0.3
@@ -122,7 +123,7 @@ def _text(value: Any) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "cases", nargs="*", help=f"default: all of {', '.join(CASES)}. For a GPU: {', '.join(FULL_SIZE)}"
+        "cases", nargs="*", help=f"default: all of {', '.join(CASES)}. Also: {', '.join(TIMING | FULL_SIZE)}"
     )
     usual = [system for system in SYSTEMS if system not in ("liger", "lowtide_min")]
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=usual)
