@@ -24,6 +24,7 @@ class Saved:
         for index in (index for index in halves.borrowed if _is_plain(values[index])):
             values[index] = self._borrow(values[index])
         watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
+        watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
         # An output on demand can have no watcher, and a strong reference would keep what it is computed from.
