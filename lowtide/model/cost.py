@@ -24,10 +24,14 @@ _SCALAR_BYTES, _SCALAR_SECONDS = 32, 1.5e-6
 
 
 class Time(NamedTuple):
-    """The seconds that a kernel takes of the host, and of an accelerator."""
+    """The seconds that a kernel takes of the host, and of an accelerator.
+
+    A loop's are `apart`: they hide nothing else, so that its rows can be changed without estimating the graph again.
+    """
 
     host: float
     device: float
+    apart: float = 0.0
 
 
 class Costs:
@@ -68,8 +72,8 @@ class Costs:
 def overlapped(times: Iterable[Time]) -> Iterator[float]:
     """What each kernel adds to the whole. The host's time costs nothing while the device still has work queued."""
     queued = 0.0
-    for host, device in times:
-        yield max(0.0, host - queued) + device
+    for host, device, apart in times:
+        yield max(0.0, host - queued) + device + apart
         queued = min(max(0.0, queued - host) + device, _LONGEST_QUEUE)
 
 

@@ -16,7 +16,7 @@ from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.model.cost import Costs, Time, overlapped
 from lowtide.model.devices import most_rounding
 from lowtide.model.kernels import Kernel, kernels_of
-from lowtide.model.machines import CPU, machine_for
+from lowtide.model.machines import machine_for
 
 Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
 
@@ -137,7 +137,7 @@ class Model:
                 spans[value] = index, freed_at[last]
             if isinstance(op.target, Loop):
                 extra, seconds = self.loop(op, op.target.rows)
-                time = Time(seconds, 0.0) if machine_for(op.result.device) is CPU else Time(0.0, seconds)
+                time = Time(0.0, 0.0, seconds)
             else:
                 extra, time = 0 if kernel.fused else costs.scratch(op), costs.time(kernel, allocated)
             scratch.append(extra)
