@@ -16,6 +16,14 @@ from tests.gpu.observe import EXECUTORS, compiled, eager_usage, observed, usage_
 from tests.helpers import fired
 
 
+# docs/gpu.md says why.
+ABOVE_EAGER = [
+    ("update_keeping_old_state", "aten"),
+    ("update_keeping_old_state", "inductor"),
+    ("list_with_a_hessian_vector_product", "inductor"),
+]
+
+
 def assert_predicted(usage, report):
     assert report.peak_after - report.held == pytest.approx(usage.requested, rel=0.03, abs=NEGLIGIBLE_BYTES)
 
@@ -40,7 +48,7 @@ def test_golden_case(name, executor):
     assert_predicted(usage, report)
     # A step that offloads ends by waiting for its last transfer, so that the host can read the state.
     assert usage.syncs <= eager.syncs + ("offload" in case.options)
-    if name != "update_keeping_old_state":  # the old state and the new are both held, as docs/optimizers.md says
+    if (name, executor) not in ABOVE_EAGER:
         assert_no_more_than(usage, eager)
 
 

@@ -1,4 +1,4 @@
-"""What Triton 3.6's interpreter lacks for Inductor's kernels: libdevice, bfloat16's rounding, and speed."""
+"""What Triton 3.6's interpreter lacks for Inductor's kernels: libdevice, bfloat16's rounding, atomics and speed."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def complete_interpreter() -> None:
     builder.cast_impl = _cast
     builder.create_fp_to_fp = lambda self, source, kind, rounding: _cast(self, source, kind)
     builder.get_bf16 = lambda self, number: _cast(self, self.get_fp32(number), tl.bfloat16)
+    builder.create_atomic_rmw = _on_dense_arrays(builder.create_atomic_rmw)
     stock.ReduceOps.generic_reduce = _reduce_by_halves
     # The device's memory is the host's, so a kernel works on its arguments where they are.
     stock.GridExecutor._init_args_hst = lambda self, args, kwargs: (list(map(_scalar, args)), kwargs)
@@ -34,6 +35,15 @@ def complete_interpreter() -> None:
     stock._patch_lang = _with_core(stock._patch_lang)
     stock._patch_lang_tensor = _with_index(stock._patch_lang_tensor)
     np.seterr(all="ignore")  # masked lanes divide by zero
+
+
+def _on_dense_arrays(atomic: Callable[..., Any]) -> Callable[..., Any]:
+    """The stock atomics ignore strides, so under a broadcast mask they update one element of a row."""
+
+    def dense(leaf: Any) -> Any:
+        return stock.TensorHandle(leaf.data.copy(), leaf.dtype) if isinstance(leaf, stock.TensorHandle) else leaf
+
+    return lambda *args: atomic(*map(dense, args))
 
 
 def _scalar(argument: Any) -> Any:
