@@ -15,7 +15,6 @@ from lowtide.measure.meter import MIB
 from tests.gpu.observe import EXECUTORS, compiled, eager_usage, observed, usage_of
 from tests.helpers import fired
 
-
 # docs/gpu.md says why.
 ABOVE_EAGER = [
     ("update_keeping_old_state", "aten"),
