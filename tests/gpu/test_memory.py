@@ -150,4 +150,5 @@ def test_offloaded_state_takes_its_own_size_on_the_host():
     optimizer.step(), optimizer.step()
     home = optimizer.state[weight]["exp_avg"]
     assert (home.is_pinned(), home.untyped_storage().nbytes()) == (True, weight.nbytes)
-    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) == before
+    # The caching host allocator rounds sizes up to a power of two. Only the step's few numbers may come from it.
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before < 1024
