@@ -23,12 +23,12 @@ __all__ = [
 versions.warn_if_untested()
 try:
     from lowtide.api import apply_passes
-    from lowtide.passes.place import plan_offsets
+    from lowtide.checking import MismatchError, Verification, verify
+    from lowtide.offsets import plan_offsets
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
-    from lowtide.sweep.accumulate import Accumulated, accumulate
-    from lowtide.sweep.truncate import Truncated, truncated_backward
-    from lowtide.verify import MismatchError, Verification, verify
+    from lowtide.training.accumulate import Accumulated, accumulate
+    from lowtide.training.truncate import Truncated, truncated_backward
 except Exception as error:
     if not versions.is_untested():
         raise

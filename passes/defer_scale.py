@@ -16,7 +16,7 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.linear import is_linear
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
-from lowtide.passes.context import Context
+from lowtide.proposals import Context
 
 aten = torch.ops.aten
 

@@ -19,7 +19,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import CASTS, PRODUCTS, PRODUCTS_WITH_BIAS, is_plain_add, is_pointwise, is_reduction
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import escaping
-from lowtide.passes.context import Candidate, Context, Proposal, summary
+from lowtide.proposals import Candidate, Context, Proposal, summary
 
 aten = torch.ops.aten
 

@@ -18,9 +18,9 @@ from lowtide.graph.ir import Graph, Op, call
 from lowtide.graph.kinds import is_eviction, is_fetch
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
-from lowtide.passes.context import Candidate, Context, Proposal
-from lowtide.report.record import Rewrite
-from lowtide.report.units import size_text
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.runtime.recording import Rewrite
+from lowtide.units import size_text
 
 aten = torch.ops.aten
 

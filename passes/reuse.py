@@ -20,7 +20,7 @@ from lowtide.graph.ir import Graph, Op, Value, substitute
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.ownership import Ownership
 from lowtide.graph.simplify import escaping
-from lowtide.passes.context import Candidate, Context, Proposal, summary
+from lowtide.proposals import Candidate, Context, Proposal, summary
 
 aten = torch.ops.aten
 

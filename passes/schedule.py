@@ -15,7 +15,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.order import dependences, ordered
 from lowtide.graph.updates import Update, is_elementwise, is_scalar, updates_of
-from lowtide.passes.context import Candidate, Context, Proposal, summary
+from lowtide.proposals import Candidate, Context, Proposal, summary
 
 # The smallest updates wait for the end, where they share generated segments: up to this share of the largest in all.
 _BATCHED = 1 / 16

@@ -20,7 +20,7 @@ import torch
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.simplify import escaping, without_dead_code
-from lowtide.passes.context import Candidate, Context, Proposal, summary
+from lowtide.proposals import Candidate, Context, Proposal, summary
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import reduced_dims
-from lowtide.passes.context import Context
+from lowtide.proposals import Context
 from lowtide.rewrites.batched import without_dims
 from lowtide.rewrites.sites import Replacement
 

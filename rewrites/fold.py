@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import factors, is_plain_add, reduced_dims
-from lowtide.passes.context import Context
+from lowtide.proposals import Context
 from lowtide.rewrites.batched import Matrices, is_cast, multiply, regroups_batch, swaps_last_two, unflattened
 from lowtide.rewrites.sites import Replacement
 

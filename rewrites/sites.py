@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.simplify import simplified
-from lowtide.passes.context import Candidate, Context, Pass, Proposal, summary
+from lowtide.proposals import Candidate, Context, Pass, Proposal, summary
 
 # When all the sites together raise the peak, up to this many are tried one by one.
 _MOST_TRIED_ALONE = 16

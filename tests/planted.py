@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lowtide.execute import driver, intrinsics
 from lowtide.graph.ownership import Ownership
-from lowtide.passes import search
+from lowtide.search import planner as search
 
 
 def drop_the_last_shard(monkeypatch):

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from lowtide import LowtideError
-from lowtide.passes import search
-from lowtide.passes.context import Proposal
-from lowtide.passes.pipeline import Stage
+from lowtide.proposals import Proposal
+from lowtide.search import planner as search
+from lowtide.search.pipeline import Stage
 from tests.scenarios import assert_plays_like_eager
 from tests.training import compiled
 

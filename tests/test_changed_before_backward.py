@@ -77,7 +77,7 @@ def test_what_backward_recomputes_comes_from_forwards_values(output):
                 return gradients
 
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(lowtide.capture.program.Program, "saw_tangents", lambda *_: None)  # it stays unplanned
+                patch.setattr(lowtide.runtime.program.Program, "saw_tangents", lambda *_: None)  # it stays unplanned
                 assert_same_outcome(script, lean, eager)
 
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.execute import kernels
+from lowtide.execute import generated as kernels
 from lowtide.graph import order
 from lowtide.measure.meter import working_bytes
 from lowtide.measure.results import snapshot

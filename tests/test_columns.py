@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.passes import search
 from lowtide.passes.shard import propose
+from lowtide.search import planner as search
 from tests.helpers import assert_same_as_eager
 
 TOKENS, WIDTH, VOCAB = 700, 48, 1003

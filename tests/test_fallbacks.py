@@ -12,7 +12,7 @@ import lowtide
 from golden.optimizers import Branching
 from lowtide import BudgetError, LowtideError, LowtideWarning, errors
 from lowtide.capture import backend
-from lowtide.compat.steps import settings
+from lowtide.capture.patches import settings
 from tests.training import batch, compiled, reasons, trainer
 
 

@@ -10,7 +10,7 @@ import lowtide
 from lowtide.execute import driver
 from lowtide.graph.ir import Graph
 from lowtide.options import Options
-from lowtide.passes.search import plan
+from lowtide.search.planner import plan
 from tests.helpers import assert_same_as_eager
 from tests.test_accumulate import Cube
 from tests.test_truncate import Tagger

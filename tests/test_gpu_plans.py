@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
+from lowtide.cost import timing as cost
 from lowtide.graph.intrinsics import Loop, is_fence
 from lowtide.graph.kinds import is_product
-from lowtide.model import cost, machines
-from lowtide.model.devices import as_if_on_gpu
-from lowtide.model.gpus import H100
+from lowtide.target import machines
+from lowtide.target.devices import as_if_on_gpu
+from lowtide.target.gpus import H100
 from tests.helpers import assert_same_as_eager, fired
 
 TOKENS, WIDTH, VOCAB = 250, 64, 500

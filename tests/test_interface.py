@@ -14,10 +14,10 @@ from torch import nn
 import lowtide
 from lowtide import errors
 from lowtide.capture import backend
-from lowtide.execute import kernels
-from lowtide.passes import search
-from lowtide.passes.context import Proposal
-from lowtide.passes.pipeline import Stage
+from lowtide.execute import generated as kernels
+from lowtide.proposals import Proposal
+from lowtide.search import planner as search
+from lowtide.search.pipeline import Stage
 from tests.helpers import assert_same_as_eager, fired
 
 QUICK = {"executor": "aten", "shard_size": 4}

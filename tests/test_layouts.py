@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from lowtide.execute import kernels
+from lowtide.execute import generated as kernels
 from lowtide.graph.ir import Value, call
-from lowtide.graph.segments import Segment
+from lowtide.target.segments import Segment
 
 aten = torch.ops.aten
 

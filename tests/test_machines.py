@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lowtide.model.gpus import H100, Gpu
-from lowtide.model.machines import machine_of
+from lowtide.target.gpus import H100, Gpu
+from lowtide.target.machines import machine_of
 
 T4 = Gpu((7, 5), 40, 1024, 320e9, 4 << 20)
 RTX_4090 = Gpu((8, 9), 128, 1536, 1008e9, 72 << 20)

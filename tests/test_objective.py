@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from lowtide.passes.objective import Objective
+from lowtide.search.objective import Objective
 
 
 class Point(NamedTuple):

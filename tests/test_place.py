@@ -6,9 +6,9 @@ from random import Random
 
 import pytest
 
-from lowtide.passes.place import METHODS, PlacementError, backtrack, check_offsets, plan, plan_offsets, search, skyline
-from lowtide.passes.place.buffers import read_buffers
-from lowtide.passes.place.problem import reduce_problem
+from lowtide.offsets import METHODS, PlacementError, backtrack, check_offsets, plan, plan_offsets, search, skyline
+from lowtide.offsets.buffers import read_buffers
+from lowtide.offsets.problem import reduce_problem
 
 
 @pytest.fixture(autouse=True)

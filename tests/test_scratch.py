@@ -5,7 +5,7 @@ import torch
 
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.measure.meter import working_bytes
-from lowtide.model.scratch import scratch_of_call
+from lowtide.target.scratch import scratch_of_call
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import lowtide
 from lowtide.capture import backend
-from lowtide.execute import kernels
+from lowtide.execute import generated as kernels
 from lowtide.measure.meter import working_bytes
 
 VOCAB, WIDTH = 2000, 8

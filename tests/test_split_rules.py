@@ -6,19 +6,19 @@ import pytest
 import torch
 
 from lowtide.compat.symbolic import Scope
+from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import Graph, Value, call, map_leaves
-from lowtide.graph.verify import verify
-from lowtide.model.estimate import Model
+from lowtide.graph.validate import verify
 from lowtide.options import Options
-from lowtide.passes.context import Context
 from lowtide.passes.shard.attempt import splits_of
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.opening import opened
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.signatures import RULES
 from lowtide.passes.shard.stages import stages_of
+from lowtide.proposals import Context
 
 aten, prims = torch.ops.aten, torch.ops.prims
 GENERATOR = torch.Generator().manual_seed(0)

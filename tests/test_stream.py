@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.execute import kernels
+from lowtide.execute import generated as kernels
 from lowtide.measure.meter import working_bytes
 from tests.helpers import assert_same_as_eager, fired
 

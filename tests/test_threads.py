@@ -103,13 +103,13 @@ def test_a_compiled_optimizer_does_not_forbid_another_threads_graph_breaks(data,
 
     model, results = Head(), []
     optimizer = lowtide.apply_passes(torch.optim.SGD(model.parameters(), 0.1), executor="aten")
-    forward = lowtide.capture.runner.Runner.forward
+    forward = lowtide.runtime.runner.Runner.forward
 
     def interrupted(*args):
         results.append(in_another_thread(lambda: broken(torch.ones(()))))
         return forward(*args)
 
-    monkeypatch.setattr(lowtide.capture.runner.Runner, "forward", interrupted)
+    monkeypatch.setattr(lowtide.runtime.runner.Runner, "forward", interrupted)
     model(*data).backward()
     optimizer.step()
     assert results == [2]

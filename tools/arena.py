@@ -24,7 +24,7 @@ import lowtide
 from golden.cases import CASES
 from golden.stepping import Stepper
 from lowtide.measure.meter import MIB, median_seconds
-from lowtide.passes.arena import PlacedPlan
+from lowtide.search.placing import PlacedPlan
 
 
 def stepper(name: str, device: str, scale: int, **options: Any) -> Stepper:

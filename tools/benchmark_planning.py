@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import lowtide
 from lowtide.graph.ir import Graph
 from lowtide.options import Options
-from lowtide.passes.search import Plan, plan
+from lowtide.search.planner import Plan, plan
 
 GIB = 1 << 30
 
@@ -61,7 +61,7 @@ def measure(layers: int, whole_step: bool) -> list[dict[str, Any]]:
         return usual
 
     function, tokens = llama(layers, whole_step)
-    with mock.patch("lowtide.capture.program.plan", plan_for_each_budget):
+    with mock.patch("lowtide.runtime.program.plan", plan_for_each_budget):
         lowtide.explain(lowtide.apply_passes(function, strict=True), tokens)
     return rows
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 from time import perf_counter
 
-from lowtide.passes.place import DEFAULT_TIME_LIMIT, METHODS, plan_offsets
+from lowtide.offsets import DEFAULT_TIME_LIMIT, METHODS, plan_offsets
 
 Rows = list[tuple[int, int, int]]
 

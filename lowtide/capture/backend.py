@@ -11,18 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from lowtide.capture.aliases import sharing_of
-from lowtide.capture.autograd import Lowtide
-from lowtide.capture.convolutions import with_unpadded_images
 from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
-from lowtide.capture.labels import DECOMPOSITIONS
-from lowtide.capture.norms import with_whole_norms
 from lowtide.capture.overrides import in_effect
-from lowtide.capture.program import Program
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
-from lowtide.capture.statistics import with_wide_statistics
 from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
 from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, reduced_losses
@@ -37,9 +31,15 @@ from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.options import Options
-from lowtide.passes.preflight import check_traced_ops
 from lowtide.progress import progress
-from lowtide.report.record import Refusal
+from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
+from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
+from lowtide.rewrites.decompositions.norms import with_whole_norms
+from lowtide.rewrites.decompositions.statistics import with_wide_statistics
+from lowtide.runtime.autograd import Lowtide
+from lowtide.runtime.program import Program
+from lowtide.runtime.recording import Refusal
+from lowtide.search.preflight import check_traced_ops
 
 
 def backend(

@@ -13,12 +13,12 @@ import torch
 from lowtide.capture.backend import Backend
 from lowtide.capture.fallbacks import Fallbacks, fall_back
 from lowtide.capture.overrides import running_eagerly
+from lowtide.capture.patches import tracing_backward
 from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running
-from lowtide.compat.steps import tracing_backward
 from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.report.record import Refusal
+from lowtide.runtime.recording import Refusal
 
 _serial = itertools.count()
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 
 from lowtide.capture.dynamo import compile_callable
-from lowtide.compat.steps import tracing_steps
+from lowtide.capture.patches import tracing_steps
 from lowtide.options import Options
 
 _compiled: WeakSet[Callable[..., Any]] = WeakSet()

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.function import compile_function
-from lowtide.capture.offload import offload_state
+from lowtide.capture.host_state import offload_state
+from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
-from lowtide.compat.steps import UntraceableError, as_one_graph
 from lowtide.options import Options
-from lowtide.report.record import Refusal
+from lowtide.runtime.recording import Refusal
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowtide.capture.offload import EagerMoves, step_offloaded
+from lowtide.capture.host_state import EagerMoves, step_offloaded
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, note_step
 
 

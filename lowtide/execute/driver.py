@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from lowtide.cost.blocks import site_of
 from lowtide.execute import host
 from lowtide.execute.arena import body_in_arena, call_in_arena, segment_in_arena
 from lowtide.execute.codegen import Code, Runnable, Step
 from lowtide.execute.draws import Draw
 from lowtide.execute.failures import noting_partial_updates
+from lowtide.execute.generated import kernels_for
 from lowtide.execute.host_scalars import without_waiting
 from lowtide.execute.intrinsics import add_product, loop_runner
-from lowtide.execute.kernels import kernels_for
 from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
     ACCUMULATE,
@@ -26,10 +27,9 @@ from lowtide.graph.intrinsics import (
 )
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.out_forms import out_form
-from lowtide.graph.segments import Segment, donations, segmented, views_for
 from lowtide.graph.sizes import Sizes
-from lowtide.model.blocks import site_of
 from lowtide.options import Options
+from lowtide.target.segments import Segment, donations, segmented, views_for
 
 
 def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, is_step: bool = False) -> Runnable:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from lowtide.graph.ir import Value
-from lowtide.graph.segments import Segment
 from lowtide.graph.sizes import Shape, Size, Sizes, concrete
+from lowtide.target.segments import Segment
 
 # A GPU's kernel assumes that its inputs start at a multiple of this many bytes, unless it was compiled not to.
 _ALIGNMENT = 16

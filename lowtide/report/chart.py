@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from lowtide.report.step import KINDS, Moment
-from lowtide.report.units import size_text
+from lowtide.units import size_text
 
 # After Okabe and Ito, whose colours stay apart for colour-blind readers.
 COLOURS = dict(zip(KINDS, ("#5b6770", "#a3adb5", "#009e73", "#e69f00", "#0072b2", "#8ecdf0"), strict=True))

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from lowtide.graph.intrinsics import CUT
 from lowtide.report.holdings import Holdings
-from lowtide.report.record import Recording
-from lowtide.report.units import size_text
+from lowtide.runtime.recording import Recording
+from lowtide.units import size_text
 
 
 def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:

@@ -14,8 +14,8 @@ from lowtide.compat.dataless import has_data
 from lowtide.measure.state import SavedState, reachable
 from lowtide.report.dataless import without_data
 from lowtide.report.holdings import Holdings
-from lowtide.report.record import recording
 from lowtide.report.report import Report
+from lowtide.runtime.recording import recording
 
 
 def explain(target: Any, /, *args: Any, **kwargs: Any) -> Report:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
-from lowtide.report.record import Input
+from lowtide.runtime.recording import Input
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from typing import Any
 
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.sizes import evaluate
-from lowtide.passes.search import Plan
 from lowtide.report.coverage import coverage
 from lowtide.report.holdings import Holdings
 from lowtide.report.page import fragment, page
-from lowtide.report.record import Recording, Refusal, Rewrite
 from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step
-from lowtide.report.tensors import LiveTensor, tensors_at
 from lowtide.report.text import text
+from lowtide.runtime.recording import Recording, Refusal, Rewrite
+from lowtide.runtime.tensors import LiveTensor, tensors_at
+from lowtide.search.planner import Plan
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from lowtide.cost.estimate import Estimate
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph
-from lowtide.model.estimate import Estimate
 from lowtide.report.holdings import Holdings
-from lowtide.report.record import Input, Recording
 from lowtide.report.roles import roles_in
+from lowtide.runtime.recording import Input, Recording
 
 KINDS = ("weights", "state", "inputs", "gradients", "activations", "temporaries")
 

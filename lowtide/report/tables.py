@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lowtide.report.step import KINDS, Moment
-from lowtide.report.tensors import LiveTensor
-from lowtide.report.units import size_text
+from lowtide.runtime.tensors import LiveTensor
+from lowtide.units import size_text
 
 if TYPE_CHECKING:
     from lowtide.report.report import Report

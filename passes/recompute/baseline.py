@@ -6,11 +6,11 @@ from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import FACTORIES, is_heavy, is_inlinable
-from lowtide.passes.context import Context
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import ops_to_repeat
 from lowtide.passes.recompute.repeat import can_run_again, with_repeats
 from lowtide.passes.recompute.stable import stability
+from lowtide.proposals import Context
 
 
 def partitioned(graph: Graph, context: Context) -> Graph:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from lowtide.cost.estimate import Model
 from lowtide.graph.intrinsics import Turn, cut_of
 from lowtide.graph.ir import Graph, Op
-from lowtide.model.estimate import Model
 
 
 def with_boundary(graph: Graph, model: Model) -> tuple[Graph, int]:

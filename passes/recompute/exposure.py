@@ -15,7 +15,7 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
-from lowtide.passes.context import Candidate, Context, Proposal
+from lowtide.proposals import Candidate, Context, Proposal
 
 aten = torch.ops.aten
 

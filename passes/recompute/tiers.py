@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from lowtide.compat.schemas import OpOverload
+from lowtide.cost.estimate import Model
+from lowtide.cost.timing import arithmetic_seconds
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy, is_inlinable
-from lowtide.model.cost import arithmetic_seconds
-from lowtide.model.estimate import Model
-from lowtide.passes.context import Candidate, Context, Proposal
-from lowtide.passes.objective import EXCHANGE_RATE
 from lowtide.passes.recompute.anchors import anchors
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import needed_later, ops_to_repeat
 from lowtide.passes.recompute.repeat import with_repeats
-from lowtide.report.record import Rewrite
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.runtime.recording import Rewrite
+from lowtide.search.objective import EXCHANGE_RATE
 
 # Percents of the peak that one percent of time must save. Each gives one cut.
 _RATES = (4 * EXCHANGE_RATE, 2 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)

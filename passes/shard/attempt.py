@@ -10,12 +10,12 @@ from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
-from lowtide.passes.context import Context
 from lowtide.passes.shard.online import with_online_sums
 from lowtide.passes.shard.opening import opened
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
 from lowtide.passes.shard.stages import Stage, stages_of
+from lowtide.proposals import Context
 
 # Against the seed, a value this small is stored whole. An MLP's input is at most 3/8 of its hidden layer.
 NARROW = 0.4

@@ -22,12 +22,12 @@ from lowtide.graph.kinds import compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
-from lowtide.passes.context import Context
 from lowtide.passes.shard.attempt import attempt_at
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
 from lowtide.passes.shard.stages import stages_of
+from lowtide.proposals import Context
 
 aten = torch.ops.aten
 

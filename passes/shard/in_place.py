@@ -9,7 +9,7 @@ from lowtide.graph.intrinsics import CUT, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ownership import Ownership
 from lowtide.graph.sizes import dense_strides
-from lowtide.passes.context import Candidate, Context, Proposal, summary
+from lowtide.proposals import Candidate, Context, Proposal, summary
 
 
 def results_over_operands(candidate: Candidate, context: Context) -> Iterator[Proposal]:

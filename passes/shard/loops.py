@@ -15,8 +15,6 @@ from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified, without_dead_code
 from lowtide.graph.sizes import dense_strides, evaluate
-from lowtide.model.devices import has_float64, is_cpu
-from lowtide.passes.context import Context
 from lowtide.passes.shard.body import Body, neutral, shard_of
 from lowtide.passes.shard.online import LOG_ADD_EXP
 from lowtide.passes.shard.overwrite import with_gradients_over_logits
@@ -24,6 +22,8 @@ from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
 from lowtide.passes.shard.stages import Stage
+from lowtide.proposals import Context
+from lowtide.target.devices import has_float64, is_cpu
 
 aten = torch.ops.aten
 

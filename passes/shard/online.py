@@ -18,9 +18,9 @@ from torch import Tensor
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import reduced_dims
 from lowtide.graph.simplify import without_dead_code
-from lowtide.model.devices import has_float64
-from lowtide.passes.context import Context
 from lowtide.passes.shard.split import Combiner, Placement, Split
+from lowtide.proposals import Context
+from lowtide.target.devices import has_float64
 
 if TYPE_CHECKING:
     from lowtide.passes.shard.body import Body

@@ -15,7 +15,7 @@ from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy, is_product
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.graph.sizes import same_shape
-from lowtide.passes.context import Context
+from lowtide.proposals import Context
 
 aten = torch.ops.aten
 

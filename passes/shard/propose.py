@@ -11,14 +11,14 @@ from lowtide.graph.intrinsics import CUT, Loop, OnDemand, cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.sizes import evaluate
-from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
 from lowtide.passes.shard.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
 from lowtide.passes.shard.split import Combiner
-from lowtide.report.record import Rewrite
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.runtime.recording import Rewrite
 
 aten = torch.ops.aten
 

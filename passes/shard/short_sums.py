@@ -14,10 +14,10 @@ import torch
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_product
-from lowtide.model.devices import is_cpu
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Combiner
 from lowtide.passes.shard.stages import Stage
+from lowtide.target.devices import is_cpu
 
 # With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.
 MOST_SHARDS = 8

@@ -8,11 +8,11 @@ from lowtide.graph.intrinsics import CUT, cut_of
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_plain_add
 from lowtide.graph.simplify import without_dead_code
-from lowtide.passes.context import Candidate, Context, Proposal
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.stream.arrange import streamed
 from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, joins, reach
-from lowtide.report.record import Rewrite
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.runtime.recording import Rewrite
 
 _JOINS_TRIED = 4
 # The terms count as coupled if this share of what they hold must wait for the end of the forward.

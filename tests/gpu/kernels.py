@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide.model.scratch import scratch_of_call
+from lowtide.target.scratch import scratch_of_call
 
 
 class Scratch(NamedTuple):

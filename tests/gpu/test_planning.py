@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend
 
 import lowtide
 from lowtide.compat.attention import kernel_of_an_h100
-from lowtide.model.gpus import H100, gpu_of
+from lowtide.target.gpus import H100, gpu_of
 from tests.test_machines import A100, RTX_4090, T4
 from tools.dry_gpu import state
 

@@ -20,7 +20,7 @@ from lowtide.compat.dynamo_graphs import storage_of
 from lowtide.execute.intrinsics import random_state
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import named_leaves, snapshot, training_state
-from lowtide.report.record import recording
+from lowtide.runtime.recording import recording
 from tools.fuzz.program import Call, Program
 
 # Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.

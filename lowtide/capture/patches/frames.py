@@ -1,0 +1,147 @@
+"""The frames that Dynamo gives up without telling any backend.
+
+It cannot resume inside a loop, a `try` block or most `with` blocks, so after a graph break there it runs the function
+eagerly. It does the same for good once it has compiled a function too often.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo import convert_frame
+from torch._dynamo.exc import TorchRuntimeError, Unsupported, UserError
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.utils import ExactWeakKeyDictionary
+
+from lowtide.capture.fallbacks import SkippedFrame
+from lowtide.capture.origins import is_the_users, short_path
+from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
+from lowtide.runtime.recording import Refusal
+
+# Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
+_skipped = ExactWeakKeyDictionary()
+
+
+class _LimitError(Exception):
+    """Carries the number of compilations out of Dynamo's."""
+
+
+@dataclass
+class _Trace:
+    own_nodes: list[Any] = field(default_factory=list)  # those that no function of the user's but the frame made
+    in_loop: bool = False
+
+
+@dataclass
+class _Conversion:
+    """Of the frame that Dynamo is working on. With `fullgraph` there is none, and the limit is an error already."""
+
+    causes: list[str] = field(default_factory=list)
+    failed_under_handler: bool = False
+
+
+_conversion: ContextVar[_Conversion | None] = ContextVar("conversion", default=None)
+
+
+@intercepts(convert_frame.ConvertFrame, "__call__", Reach.BACKWARD)
+def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: Any, **kwargs: Any) -> Any:
+    told, code, conversion = fallbacks(), frame.f_code, _Conversion()
+    if cache_entry is None:  # as after `torch.compiler.reset()`
+        told.at_limit.pop(code, None)
+    if code in told.at_limit:
+        told.before_limit(told.at_limit[code])
+        return _as_written()
+    token = _conversion.set(conversion)
+    try:
+        converted = convert(converter, frame, cache_entry, *args, **kwargs)
+    except _LimitError as limit:
+        told.at_limit[code] = _at_limit(code, limit.args[0], conversion.causes)
+    except TorchRuntimeError:
+        if not (conversion.failed_under_handler and told.leaves_to_handler(code)):
+            raise
+        return _as_written()
+    else:
+        told.after_conversion(code)
+        return converted
+    finally:
+        _conversion.reset(token)
+    told.before_limit(told.at_limit[code])
+    return _as_written()
+
+
+def _as_written() -> ConvertFrameReturn:
+    """For this call only. A mark on the code would hold for every other callable too, and tell none of them."""
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY), apply_to_code=False)
+
+
+@intercepts(convert_frame, "get_and_maybe_log_recompilation_reasons", Reach.BACKWARD)
+def _note_causes(find: Any, *args: Any, **kwargs: Any) -> list[str]:
+    causes = find(*args, **kwargs)
+    if conversion := _conversion.get():
+        conversion.causes += causes
+    return causes
+
+
+@intercepts(convert_frame, "exceeds_recompile_limit", Reach.BACKWARD)
+def _stop_at_limit(exceeds: Any, cache_size: Any, compile_id: Any) -> tuple[bool, str]:
+    verdict = exceeds(cache_size, compile_id)
+    if verdict[0] and _conversion.get():
+        raise _LimitError(compile_id.frame_compile_id)
+    return verdict
+
+
+def _at_limit(code: Any, count: int, causes: list[str]) -> Refusal:
+    cause = causes[0].partition(": ")[2].partition("\n")[0].partition("  #")[0].strip() if causes else "unknown"
+    reason = f"the recompile limit is reached after {count} compilations, so calls that match none of them run eagerly"
+    source = f"{short_path(code.co_filename)}:{code.co_firstlineno}" if is_the_users(code.co_filename) else ""
+    hint = "pass what keeps changing as a tensor, or read it outside the compiled code"
+    return Refusal("capture", f"{reason}. The last condition that failed: {cause}", source, hint)
+
+
+@intercepts(InstructionTranslatorBase, "run", Reach.BACKWARD)
+def _note_skip(run: Any, tx: Any) -> None:
+    trace, code = notes(tx.output, _Trace), tx.f_code
+    try:
+        run(tx)
+    except TorchRuntimeError:  # an op refuses its operands, such as for their shapes
+        if (conversion := _conversion.get()) and is_under_handler(tx):
+            conversion.failed_under_handler = True
+        raise
+    except (Unsupported, UserError):
+        if tx.one_graph or tx.error_on_graph_break or not is_the_users(code.co_filename):
+            raise
+        if tx.parent is None and (trace.in_loop or is_under_handler(tx)):
+            place = "a loop" if trace.in_loop else "a try or with block"
+            nbytes = max(map(_activation_bytes, trace.own_nodes), default=0)
+            _skipped[code] = SkippedFrame(code.co_name, f"{code.co_filename}:{tx.lineno}", place, nbytes)
+        if code in _skipped:
+            fallbacks().skipped[code] = _skipped[code]
+        raise
+
+
+@intercepts(InstructionTranslatorBase, "maybe_has_backedge", Reach.BACKWARD)
+def _is_in_loop(ask: Any, tx: Any) -> bool:
+    in_loop = notes(tx.output, _Trace).in_loop = ask(tx)
+    return in_loop
+
+
+@intercepts(SubgraphTracer, "create_node", Reach.BACKWARD)
+def _note_own_node(create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+    node, output = create(tracer, *args, **kwargs), tracer.output_graph
+    *inlined, _ = callers(output.current_tx)
+    if node.op.startswith("call") and not any(is_the_users(tx.f_code.co_filename) for tx in inlined):
+        notes(output, _Trace).own_nodes.append(node)
+    return node
+
+
+def _activation_bytes(node: Any) -> int:
+    value = node.meta.get("example_value")
+    if not isinstance(value, Tensor) or value.grad_fn is None or value._is_view() or value.ndim == 0:
+        return 0
+    count = value.numel()
+    return (count if isinstance(count, int) else count.node.hint or 0) * value.itemsize

@@ -1,0 +1,99 @@
+"""`state["m"] = new`, turned into a write to the old buffer.
+
+As written, it makes the graph return a second tensor while the caller still holds the first. The write is legal
+when nobody else can see the old buffer. What the graph and its frame can see is checked here, once; other holders
+are counted before every run, and get to keep the old tensor while the graph writes to a copy.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo.source import AttrSource, DictGetItemSource, GetItemSource
+from torch._dynamo.variables import ConstDictVariable, ListVariable, TensorVariable, UserDefinedObjectVariable
+from torch._subclasses import FakeTensor
+
+from lowtide.capture.patches import ownership
+from lowtide.capture.patches.inputs import load_through, refuse_reuse, same_layout
+from lowtide.compat.dynamo_graphs import storage_of
+
+
+@dataclass
+class _Slot:
+    """A place in a dict, list or object that held `old` before the frame and holds `new` after it."""
+
+    container: Any
+    key: Any
+    old: Any
+    new: Any
+
+
+def rebind_in_place(tx: Any, results: list[Any], read_afterwards: set[Any]) -> list[Any]:
+    tensors = [_value(result) for result in results if isinstance(result, TensorVariable)]
+    if any(tensor.requires_grad for tensor in tensors):
+        return results  # a later backward may need the old values
+    inputs = [arg.fake_tensor for arg in tx.output.graphargs if arg.is_tensor and arg.fake_tensor is not None]
+    holders = Counter(map(storage_of, tensors + inputs))
+    position = {result.as_proxy().node: index for index, result in enumerate(results)}
+    results = list(results)
+    for slot in _rebound_slots(tx.output.side_effects):
+        old, new = slot.old.as_proxy().node, slot.new.as_proxy().node
+        if new not in position or old.op != "placeholder" or not same_layout(_value(slot.old), _value(slot.new)):
+            continue
+        if slot.old.source in read_afterwards or holders[storage_of(_value(slot.old))] > 1:
+            refuse_reuse(new, "the old tensor is still in use after the step", "keep a clone() of it instead")
+        elif _value(slot.old)._version:
+            refuse_reuse(new, "the old tensor is also changed in place", "write the whole update in place")
+        elif holders[storage_of(_value(slot.new))] == 1 and _is_plain(old.meta["grapharg"].example):
+            slot.old.call_method(tx, "copy_", [slot.new], {})
+            results[position.pop(new)] = slot.old
+            load_through(old, ownership.take, slot.container, slot.key)
+    return results
+
+
+def _rebound_slots(effects: Any) -> Iterator[_Slot]:
+    for real in effects.keepalive:
+        container = effects.id_to_variable.get(id(real))
+        if container is None or container.source is None or not effects.is_modified(container):
+            continue
+        pairs: list[tuple[Any, Any]]
+        if isinstance(container, ConstDictVariable):
+            pairs = [(container.original_items.get(key.vt), new) for key, new in container.items.items()]
+        elif isinstance(container, ListVariable):
+            pairs = [
+                (effects.id_to_variable.get(id(old)), new) for old, new in zip(real, container.items, strict=False)
+            ]
+        elif isinstance(container, UserDefinedObjectVariable) and hasattr(real, "__dict__"):
+            stores = effects.store_attr_mutations.get(container, {})
+            pairs = [(effects.id_to_variable.get(id(vars(real).get(name))), new) for name, new in stores.items()]
+        else:
+            continue
+        for old, new in pairs:
+            if _is_traced_tensor(old) and _is_traced_tensor(new) and (place := _place(old.source, container.source)):
+                yield _Slot(*place, old.unwrap(), new.unwrap())
+
+
+def _place(source: Any, container: Any) -> tuple[Any, Any] | None:
+    """The source of the dict or list that `source` indexes, and the index, if that is `container` or its `__dict__`."""
+    attributes = AttrSource(container, "__dict__")
+    if isinstance(source, DictGetItemSource | GetItemSource) and source.base in (container, attributes):
+        return source.base, source.index
+    if type(source) is AttrSource and source.base == container:
+        return attributes, source.member
+    return None
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, FakeTensor) and not tensor.requires_grad
+
+
+def _is_traced_tensor(variable: Any) -> bool:
+    return variable is not None and variable.is_realized() and type(variable.unwrap()) is TensorVariable
+
+
+def _value(variable: Any) -> Tensor:
+    return variable.as_proxy().node.meta["example_value"]

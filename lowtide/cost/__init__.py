@@ -1,0 +1,1 @@
+"""Predictions of the memory and the time that a graph takes."""

@@ -1,0 +1,202 @@
+"""The memory model: the bytes live at each kernel. With the cost model's times, this is what every decision asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+from lowtide.compat.footprint import Event
+from lowtide.cost.timing import Costs, Time, overlapped
+from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop, is_fence
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.simplify import escaping
+from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.target.devices import most_rounding
+from lowtide.target.kernels import Kernel, kernels_of
+from lowtide.target.machines import machine_for
+from lowtide.target.segments import Segment
+
+Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
+
+
+@dataclass(frozen=True, slots=True)
+class Lifetime:
+    """`value` holds `nbytes` from the kernel at `first` to the one at `last`, both included."""
+
+    value: Value
+    nbytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Per kernel: its op, its scratch bytes (for a loop, the body's peak) and its time. `held` is the inputs' bytes."""
+
+    ops: Sequence[Op]
+    scratch: Sequence[int]
+    times: Sequence[float]
+    lifetimes: Sequence[Lifetime]
+    held: int
+
+    @cached_property
+    def live(self) -> list[int]:
+        """The bytes above `held` during each kernel."""
+        changes = [0] * (len(self.ops) + 1)
+        for lifetime in self.lifetimes:
+            changes[lifetime.first] += lifetime.nbytes
+            changes[lifetime.last + 1] -= lifetime.nbytes
+        return [stored + scratch for stored, scratch in zip(accumulate(changes), self.scratch, strict=False)]
+
+    @cached_property
+    def working(self) -> int:
+        return max(self.live, default=0)
+
+    @property
+    def peak(self) -> int:
+        return self.held + self.working
+
+    @cached_property
+    def seconds(self) -> float:
+        return sum(self.times) + 1e-9
+
+    @cached_property
+    def effort(self) -> int:
+        """The distinct loops, each of which is code to compile, and one more if there are fences."""
+        bodies = {op.target.body.structure for op in self.ops if isinstance(op.target, Loop)}
+        return len(bodies) + any(map(is_fence, self.ops))
+
+    @property
+    def peak_index(self) -> int:
+        return self.live.index(self.working) if self.live else 0
+
+    def live_at(self, index: int) -> list[Lifetime]:
+        """The largest first."""
+        alive = [lifetime for lifetime in self.lifetimes if lifetime.first <= index <= lifetime.last]
+        return sorted(alive, key=lambda lifetime: -lifetime.nbytes)
+
+
+class Model:
+    """Estimates graphs for one executor at one choice of sizes.
+
+    Inside a generated segment it goes by Inductor's rules of thumb. Given `footprint`, it asks the compiled code.
+    A `bounded` model counts the most that a GPU's allocator may add to each block, as a byte budget must.
+    """
+
+    def __init__(
+        self, executor: str, sizes: Sizes, footprint: Footprint | None = None, *, bounded: bool = False
+    ) -> None:
+        self.executor, self.sizes, self.footprint, self.bounded = executor, sizes, footprint, bounded
+        self.costs = Costs(sizes)
+        self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
+        self._bodies: dict[tuple[str, int], Estimate] = {}
+
+    def estimate(self, graph: Graph, owned: Collection[Value] = ()) -> Estimate:
+        return self._estimate(graph, kernels_of(graph, self.executor, owned), self.costs)
+
+    def body(self, loop: Loop, rows: int) -> Estimate:
+        """One shard of `rows` rows."""
+        key = loop.body.structure  # equal layers give equal loops
+        if key not in self._kernels:
+            self._kernels[key] = loop.body, kernels_of(loop.body, self.executor)
+        if (key, rows) not in self._bodies:
+            self._bodies[key, rows] = self._estimate(*self._kernels[key], Costs({**self.sizes, ROWS: rows}))
+        return self._bodies[key, rows]
+
+    def loop(self, op: Op, rows: int) -> tuple[int, float]:
+        """The scratch bytes and the time of a loop, were it run `rows` at a time."""
+        extent = evaluate(op.target.extent, self.sizes)
+        rows = op.target.rows_in(extent, rows)
+        full, rest = divmod(extent, rows)
+        machine = machine_for(op.result.device)
+        shard = self.body(op.target, rows)
+        time = (full + (rest and (1 + rest / rows) / 2)) * shard.seconds  # a short last shard still reads the weights
+        time += (full + bool(rest)) * len(op.target.body.inputs) * machine.launch / 4
+        filled = sum(value.nbytes(self.sizes) for value in op.values if not op.writes)
+        return shard.working, time + filled / machine.bandwidth
+
+    def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
+        sizes = costs.sizes
+        last_read = {graph.root(value): index for index, kernel in enumerate(kernels) for value in kernel.reads}
+        last_read.update(dict.fromkeys(map(graph.root, escaping(graph)), len(kernels)))
+        freed_at = _freeing_points(kernels)
+        spans: dict[Value, tuple[int, int]] = {}
+        scratch, times = [], []
+        for index, kernel in enumerate(kernels):
+            op, allocated = kernel.op, 0
+            dying = [root for root in map(graph.root, kernel.overwritable) if last_read[root] == index]
+            for value in kernel.creates:
+                if dying and (taken := dying.pop()) in spans:
+                    spans[taken] = spans[taken][0], index - 1
+                else:
+                    allocated += value.nbytes(sizes)
+                # The autograd engine holds the gradients that it passes in until backward returns.
+                last = len(kernels) if op.target is CUT else max(index, last_read.get(value, index))
+                spans[value] = index, freed_at[last]
+            if isinstance(op.target, Loop):
+                extra, seconds = self.loop(op, op.target.rows)
+                time = Time(0.0, 0.0, seconds)
+            else:
+                extra, time = 0 if kernel.fused else costs.scratch(op), costs.time(kernel, allocated)
+            scratch.append(extra)
+            times.append(time)
+        lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
+        homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
+        held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
+        estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)
+        estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
+        return _with_rounding(estimate) if self.bounded else estimate
+
+    def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
+        """Bring each segment's peak to that of its compiled code, by way of its kernels' scratch bytes."""
+        assert self.footprint
+        stored = [live - scratch for live, scratch in zip(estimate.live, estimate.scratch, strict=True)]
+        scratch = list(estimate.scratch)
+        ends = {lifetime.value: lifetime for lifetime in estimate.lifetimes}
+        escapes = outliving(graph)
+        for first, kernel in enumerate(kernels):
+            if (
+                not kernel.enters
+                or (events := self.footprint(kernel.enters.segment, kernel.enters.donated, sizes)) is None
+            ):
+                continue
+            span = range(first, first + kernel.enters.kernels)
+            roots = [graph.root(value) for value in kernel.enters.segment.inputs]
+            dying = {root: index for index, root in enumerate(roots) if root in ends and ends[root].last < span.stop}
+            freed = {index: ends[root].nbytes for root, index in dying.items() if root not in escapes}
+            changes = (event.nbytes if event.input is None else -freed.get(event.input, 0) for event in events)
+            during = (live + event.scratch for live, event in zip(accumulate(changes), events, strict=True))
+            before = stored[first] - sum(ends[value].nbytes for value in kernel.creates)
+            before += sum(ends[root].nbytes for root in dying if ends[root].last < first)  # overwritten at once
+            peak = before + max([0, *during])
+            highest = max(span, key=estimate.live.__getitem__)
+            for index in span:
+                room = peak - stored[index]
+                scratch[index] = room if index == highest else min(scratch[index], room)
+        return replace(estimate, scratch=scratch)
+
+
+def _with_rounding(estimate: Estimate) -> Estimate:
+    """The scratch of a kernel is taken to be one more block."""
+    extra = [replace(each, nbytes=most_rounding(each.nbytes, each.value.device)) for each in estimate.lifetimes]
+    scratch = [
+        nbytes + (most_rounding(nbytes, op.result.device) if op.values else 0)
+        for op, nbytes in zip(estimate.ops, estimate.scratch, strict=True)
+    ]
+    return replace(estimate, scratch=replace(estimate, lifetimes=extra, scratch=scratch).live)
+
+
+def outliving(graph: Graph) -> set[Value]:
+    """The roots that someone else still holds at the end: the caller its results, and autograd the tangents."""
+    tangents = [value for op in graph.ops if op.target is CUT for value in op.values]
+    return {*map(graph.root, escaping(graph)), *tangents}
+
+
+def _freeing_points(kernels: list[Kernel]) -> list[int]:
+    """For a last read at each index, and for none at all, the kernel after which the memory is given back."""
+    points = [len(kernels) - 1] * (len(kernels) + 1)
+    for index in reversed(range(len(kernels))):
+        points[index] = index if kernels[index].frees else points[index + 1]
+    return points

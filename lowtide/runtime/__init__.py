@@ -1,0 +1,1 @@
+"""Keeping plans, and running them under autograd."""

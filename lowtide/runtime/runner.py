@@ -1,0 +1,164 @@
+"""A plan, ready to run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.symbolic import undisturbed
+from lowtide.errors import warn_once
+from lowtide.execute.arena import Arena
+from lowtide.execute.codegen import Runnable
+from lowtide.execute.driver import runnable
+from lowtide.execute.hollow import hollow
+from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.ir import Graph, Value
+from lowtide.graph.sizes import Sizes, concrete
+from lowtide.options import Options
+from lowtide.passes.backward.existing_gradients import adding_into
+from lowtide.passes.backward.halves import halves_of
+from lowtide.passes.backward.tangents import specialised
+from lowtide.passes.defer_scale import loss_tangent
+from lowtide.runtime.saved import modified
+from lowtide.runtime.undeferred import undeferred
+from lowtide.search.placing import PlacedPlan
+from lowtide.search.planner import Plan
+
+# A smaller gradient is not worth another backward to compile.
+_WORTH_ADDING_BYTES = 64 << 10
+# What a reserve may hold: this share of the working memory, or these bytes if that is more.
+_RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
+
+_INEXACT = (
+    "backward started from a gradient that is not finite, and cannot run again without defer_scale. Where eager's "
+    'gradients would be 0, these are NaN; disable=["defer_scale"] gives eager\'s.'
+)
+
+
+class Runner:
+    """`expected` are the positions of the tangents that the plan is for."""
+
+    def __init__(
+        self, plan: Plan, original: Graph, expected: frozenset[int], options: Options, *, has_data: bool = True
+    ) -> None:
+        self._runnable: Callable[..., Runnable] = runnable if has_data else hollow
+        self.plan, self.expected, self._original, self._options = plan, expected, original, options
+        self._has_arena = has_data and isinstance(plan, PlacedPlan)
+        self._backwards: dict[Any, Runnable] = {}
+        cut = cut_of(original)
+        if cut is None:
+            self._forward, self._promised = self._runnable(plan.graph, options, is_step=True), original.outputs
+            return
+        scale = loss_tangent(plan.graph) if any(each.rule == "defer_scale" for each in plan.rewrites) else None
+        # The position of a deferred tangent that backward looks at. On a GPU a look would wait for the device.
+        self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
+        self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
+        self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
+        self._forward = self._runnable(self.halves.forward, options, is_step=True)
+        self._promised, self._tangents = cut.args, cut.values
+        backward = self.halves.backward
+        self._overwritten = [index for index, value in enumerate(self.halves.saved) if value in backward.written]
+        self._overwritten = [index for index in self._overwritten if self.halves.saved[index] in self.halves.owned]
+        self.addable = [
+            position
+            for position, gradient in enumerate(backward.outputs)
+            if isinstance(gradient, Value) and backward.nbytes(gradient) >= _WORTH_ADDING_BYTES
+        ]
+
+    def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
+        """The graph's outputs, and after them what is saved for backward."""
+        results = self._forward_in_arena(args, sizes) if self._has_arena else list(self._forward(args, sizes))
+        if self.plan.rewrites:
+            for index, value in enumerate(self._promised):
+                if isinstance(value, Value) and value.rank > 1:  # the code after this graph was traced for its strides
+                    results[index] = _with_strides_of(value, results[index], sizes)
+        return results
+
+    def backward(
+        self,
+        saved: list[Any],
+        tangents: Sequence[Any],
+        accumulators: dict[int, Any],
+        sizes: Sizes,
+        *,
+        kept: bool,
+        is_intact: bool,
+    ) -> Sequence[Any]:
+        """Takes the saved values out of `saved`. Gradients at the positions of `accumulators` go to those nodes.
+
+        `is_intact` says that the tensors that the reserve borrowed are as forward read them.
+        """
+        arena = saved.pop() if self._has_arena else None
+        present = frozenset(position for position, tangent in enumerate(tangents) if tangent is not None)
+        saved += [_with_strides_of(self._tangents[index], tangents[index], sizes) for index in sorted(present)]
+        if present != self.expected:
+            if not is_intact:
+                raise modified(
+                    "an input, from which forward must be repeated for an output that got no gradient so far"
+                )
+            accumulators = {}
+        elif self._scale is not None and not math.isfinite(tangents[self._scale].item()):
+            if is_intact and (run := self._without_deferring(sizes)):
+                return run(saved, sizes)
+            warn_once("not finite", _INEXACT)
+        if kept and present == self.expected:
+            for index in self._overwritten:
+                saved[index] = saved[index].clone()
+        saved += accumulators.values()
+        key = present, tuple(accumulators), kept
+        if key not in self._backwards:
+            with undisturbed():
+                self._backwards[key] = self._build_backward(*key)
+        if arena is None or kept:  # a later backward needs all that is saved, so there is no room to share
+            return self._backwards[key](saved, sizes)
+        with arena.serving():
+            return list(map(arena.moved_out, self._backwards[key](saved, sizes)))
+
+    def _forward_in_arena(self, args: list[Any], sizes: Sizes) -> list[Any]:
+        """The arena is the last thing saved."""
+        assert isinstance(self.plan, PlacedPlan)
+        arena, count = Arena(self.plan.at(sizes).layout), len(self._promised)
+        with arena.serving():
+            results = list(self._forward(args, sizes))
+            results[:count] = map(arena.moved_out, results[:count])
+        return [*results, arena] if cut_of(self._original) else results
+
+    def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool) -> Runnable:
+        graph = self.halves.backward
+        if present != self.expected:
+            graph = self._unrewritten_backward(present, graph.sizes)
+        elif added:
+            graph = adding_into(graph, added)
+        return self._runnable(graph, self._options, () if kept else self.halves.owned)
+
+    def _without_deferring(self, sizes: Sizes) -> Runnable | None:
+        if self.halves.reserve and (key := tuple(sizes.values())) not in self._undeferred:
+            with undisturbed():
+                graph = self._unrewritten_backward(self.expected, sizes)
+                self._undeferred[key] = undeferred(graph, self._original, self._options)
+        return self._undeferred.get(tuple(sizes.values()))
+
+    def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
+        assert self.halves.reserve
+        return self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
+
+
+def _room(plan: Plan, options: Options) -> int:
+    room = max(_RESERVE_BYTES, int(_RESERVE_SHARE * plan.estimate.working))
+    return min(room, options.budget - plan.estimate.peak) if isinstance(options.budget, int) else room
+
+
+def _with_strides_of(value: Value, tensor: Tensor, sizes: Sizes) -> Tensor:
+    stride = concrete(value.stride, sizes)
+    if tensor.stride() == stride or not value.is_dense(sizes) or 0 in tensor.shape:
+        return tensor
+    if all(
+        size == 1 or actual == wanted
+        for size, actual, wanted in zip(tensor.shape, tensor.stride(), stride, strict=True)
+    ):
+        return tensor
+    return torch.empty_strided(tensor.shape, stride, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

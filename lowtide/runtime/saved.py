@@ -1,0 +1,65 @@
+"""What one forward keeps for its backward. A change to a tensor is an error where eager saves that tensor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide.compat.autograd import release_saved_tensors, version_of, watcher_of
+from lowtide.compat.dataless import has_data
+from lowtide.passes.backward.halves import Halves
+
+
+class Saved:
+    """The tensors go to `ctx`, where autograd checks their versions and saved-tensor hooks see them."""
+
+    def __init__(
+        self, ctx: Any, halves: Halves, values: list[Any], args: Sequence[Any], outputs: Sequence[Any]
+    ) -> None:
+        self._borrowed: list[tuple[Tensor, int]] = []
+        for index in (index for index in halves.borrowed if _is_plain(values[index])):
+            values[index] = self._borrow(values[index])
+        watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
+        watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
+        watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
+        # An output on demand can have no watcher, and a strong reference would keep what it is computed from.
+        self._on_demand = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
+        self._numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
+        self._count = len(values)
+
+    def take(self, ctx: Any) -> list[Any]:
+        values = [self._numbers.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors[: self._count])]
+        for reference, version in self._on_demand:
+            if (output := reference()) is not None and version_of(output) != version:
+                raise modified(f"an output of shape {list(output.shape)}")
+        release_saved_tensors(ctx)
+        return values
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the tensors that the reserve borrowed are as forward read them."""
+        return all(version_of(watcher) == version for watcher, version in self._borrowed)
+
+    def _borrow(self, tensor: Tensor) -> Tensor:
+        """The same memory with a version of its own, so that autograd sees no change."""
+        if tensor.is_inference():  # it has no version, and autograd refuses to save it
+            alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+        self._borrowed.append((watcher_of(tensor), version_of(tensor)))
+        return tensor.data
+
+
+def modified(what: str) -> RuntimeError:
+    """In autograd's words, which callers match."""
+    return RuntimeError(
+        f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter)

@@ -1,0 +1,1 @@
+"""The choice of a plan among what the passes propose."""

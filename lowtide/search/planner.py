@@ -1,0 +1,266 @@
+"""The search for a plan: run the pipeline on a small beam of candidates, and let the budget choose at the end."""
+
+from __future__ import annotations
+
+import gc
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lowtide.cost.estimate import Estimate, Footprint, Model
+from lowtide.errors import survive
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.sizes import Sizes
+from lowtide.graph.validate import verify
+from lowtide.options import Options
+from lowtide.passes.recompute.baseline import partitioned
+from lowtide.progress import progress
+from lowtide.proposals import Candidate, Context, Pass, Proposal
+from lowtide.runtime.recording import Refusal, Rewrite
+from lowtide.search.interpret import with_small_segments_interpreted
+from lowtide.search.objective import Objective
+from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
+from lowtide.search.preflight import check_added_ops
+from lowtide.search.tuning import Setting, settings
+
+# An 80-layer Llama's whole step has about 40,000 ops.
+MOST_OPS = 200_000
+# A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
+_FREE = 1.02
+# By default, a graph that works in less is not worth the search.
+_TINY_BYTES = 256 << 10
+# The share of the working memory that an enabling stage may add.
+_ADVANCE = 0.25
+_BISECTIONS = 4
+_CLEARLY_MORE = 1.05
+_YOUNG_OBJECTS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`unrewritten` has forward and backward divided as `torch.compile` divides them; `before` is its estimate."""
+
+    graph: Graph
+    estimate: Estimate
+    unrewritten: Graph
+    before: Estimate
+    executor: str
+    sizes: Sizes
+    rewrites: Sequence[Rewrite] = ()
+    refusals: Sequence[Refusal] = ()
+    # What must hold of the sizes for the rewrites to be right.
+    conditions: Sequence[Any] = field(default_factory=list)
+
+
+def plan(
+    graph: Graph, options: Options, spare_outputs: frozenset[Value] = frozenset(), footprint: Footprint | None = None
+) -> Plan:
+    """With `footprint`, the chosen plan is compiled, and its rows and its peak go by the compiled code."""
+    context = Context(options, Model(options.executor, graph.sizes, bounded=options.has_byte_budget), spare_outputs)
+    if all(op.is_view for op in graph.ops):
+        return _unrewritten(graph, context)
+    if len(graph.ops) > MOST_OPS:
+        context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
+        return _unrewritten(graph, context)
+    try:
+        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _collecting_seldom():
+            planned = _Search(graph, context, footprint, bar.advance).run()
+        if footprint:  # without one, the tensors have no data and their device may not exist
+            check_added_ops(planned.graph, graph)
+        return planned
+    except Exception as error:
+        context.refusals.clear()
+        context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
+        return _unrewritten(graph, context)
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Candidates hold no cycles, and the collector's walks over them would double the time. Other threads' may."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def _unrewritten(graph: Graph, context: Context) -> Plan:
+    estimate = context.model.estimate(graph)
+    return Plan(graph, estimate, graph, estimate, context.options.executor, graph.sizes, (), context.refusals)
+
+
+class _Search:
+    def __init__(self, graph: Graph, context: Context, footprint: Footprint | None, advance: Any) -> None:
+        self.original, self.context, self.advance = graph, context, advance
+        self.options, self.model = context.options, context.model
+        self.unrewritten = self._candidate(partitioned(graph, context))
+        self.objective = Objective(self.options.budget, self.unrewritten.estimate)
+        self.exact = Model(self.options.executor, graph.sizes, footprint, bounded=self.model.bounded)
+        self.drafts: dict[Candidate, Candidate] = {}
+        self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}
+        self.sound: set[Op] = set()
+        self.tried: set[tuple[Pass, Candidate]] = set()
+
+    def run(self) -> Plan:
+        start = self._start()
+        pool = self._settings(start)
+        budget = self.options.budget
+        fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
+        fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
+        is_tiny = (
+            budget is None and self.options.shard_size is None and pool[0].candidate.estimate.working < _TINY_BYTES
+        )
+        for stage in () if fits or is_tiny else BRANCHING:
+            pool = self._branch(stage, pool)
+        if start.estimate.peak > self.unrewritten.estimate.peak and self.options.shard_size is None:
+            pool += self._settings(self.unrewritten)
+        chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
+        graph = chosen.applied_to(chosen.candidate.graph)
+        best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
+        verify(best.graph, self.original)
+        conditions = self.context.scope.conditions() if self.model.sizes else []
+        estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate if best.rewrites else best.estimate
+        refusals = self.context.refusals
+        return Plan(
+            best.graph, *estimates, self.options.executor, self.model.sizes, best.rewrites, refusals, conditions
+        )
+
+    def _in_between(self, pool: list[Setting], budget: int) -> list[Setting]:
+        """Bisect for the least share of a proposal that still meets the budget."""
+        fitting = [each for each in pool if each.peak <= budget and self.drafts[each.candidate] in self.divisible]
+        if not fitting:
+            return []
+        whole = self.objective.best(fitting).candidate
+        partly, parent = self.divisible[self.drafts[whole]]
+        lowest = min(each.peak for each in fitting if each.candidate is whole)
+        found: list[Setting] = []
+        low, high = 0.0, 1.0
+        for _ in range(_BISECTIONS):
+            share = (low + high) / 2
+            tried = self._settings(self._applied(partly(share), parent))
+            # A smaller share with a lower peak is passed over, or a higher budget could end below a lower one.
+            if lowest <= (peak := min(each.peak for each in tried)) <= budget:
+                found, lowest, high = found + tried, peak, share
+            else:
+                low = share
+        return found
+
+    def _final(self, pool: list[Setting]) -> Setting:
+        """Compiled code may need more than its estimate. Then a byte budget moves on to the next best candidate."""
+        budget, checked = self.options.budget, []
+        while True:
+            chosen = self.objective.best(pool)
+            checked += self._finalists(chosen)
+            pool = [setting for setting in pool if setting.candidate is not chosen.candidate]
+            best = self.objective.best(checked)
+            if not isinstance(budget, int) or best.peak <= budget or chosen.peak > budget or not pool:
+                return best
+
+    def _finalists(self, setting: Setting) -> list[Setting]:
+        """The settings of a candidate as it will run."""
+        candidate = self._retuned(setting.candidate, setting)
+        if self.options.executor != "inductor":
+            return settings(candidate, self.model, self.options.shard_size)
+        graph = with_small_segments_interpreted(candidate.graph, candidate.estimate, self.model)
+        candidate = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
+        return settings(candidate, self.exact, self.options.shard_size)
+
+    def _start(self) -> Candidate:
+        """The local rewrites come before the division into forward and backward, which copies what they match."""
+        plain = rewritten = self._candidate(self.original)
+        for stage in EARLY:
+            rewritten = self._improve(stage, rewritten)
+            self.advance(stage.rule)
+        if rewritten is plain:
+            return self.unrewritten
+        start = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
+        rise = max(0, rewritten.estimate.peak - plain.estimate.peak)  # an enabling stage's
+        if start.estimate.peak > self.unrewritten.estimate.peak + rise:
+            return self.unrewritten
+        return self._credited(start, rewritten.rewrites[-1].rule)
+
+    def _branch(self, stage: Stage, pool: list[Setting]) -> list[Setting]:
+        """Add the stage's proposals for the most promising candidates."""
+        added: list[Setting] = []
+        for parent in self._beam(pool) if stage.applies(self.options) else ():
+            if (stage.propose, parent) not in self.tried:
+                self.tried.add((stage.propose, parent))
+                rungs = map(self._settings, self._proposals(stage, parent))
+                added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
+        self.advance(stage.rule)
+        return added if added and stage.forced else pool + added
+
+    def _climb(self, rungs: Iterator[list[Setting]]) -> Iterator[list[Setting]]:
+        """Up to the first that is too slow, or that holds clearly more than the one before."""
+        lowest = math.inf
+        for rung in rungs:
+            yield rung
+            peak = min(each.peak for each in rung)
+            if peak > _CLEARLY_MORE * lowest or min(each.seconds for each in rung) > self.objective.most_seconds:
+                return
+            lowest = min(lowest, peak)
+
+    def _beam(self, pool: list[Setting]) -> list[Candidate]:
+        # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.
+        usual = replace(self.objective, budget=None)
+        picks = {
+            self.drafts[setting.candidate]: setting for setting in (usual.best(pool), self.objective.leanest(pool))
+        }
+        return [self._retuned(draft, setting) for draft, setting in picks.items()]
+
+    def _settings(self, draft: Candidate) -> list[Setting]:
+        """A draft is judged as it would run, after the late stages. Those write in place, so drafts go without."""
+        finished = draft
+        for stage in LATE:
+            finished = self._improve(stage, finished)
+        self.drafts[finished] = draft
+        return settings(finished, self.model, self.options.shard_size)
+
+    def _improve(self, stage: Stage, candidate: Candidate) -> Candidate:
+        """Take the stage's first proposal that raises neither the peak nor the time."""
+        old = candidate.estimate
+        for proposed in self._proposals(stage, candidate):
+            new = proposed.estimate
+            is_timely = stage.enabling or new.seconds <= old.seconds * _FREE
+            most = old.peak + stage.enabling * _ADVANCE * old.working
+            if stage.required or (new.peak <= most and (is_timely or self._pays(new, old))):
+                return proposed
+        return candidate
+
+    def _pays(self, new: Estimate, old: Estimate) -> bool:
+        return Objective("min" if self.options.budget else None, old).best([old, new]) is new
+
+    def _proposals(self, stage: Stage, candidate: Candidate) -> Iterator[Candidate]:
+        if stage.applies(self.options):
+            for proposal in stage.propose(candidate, self.context):
+                yield self._applied(proposal, candidate)
+
+    def _applied(self, proposal: Proposal, parent: Candidate) -> Candidate:
+        verify(proposal.graph, self.original, self.sound)
+        estimate = self.model.estimate(proposal.graph)
+        credited = [replace(each, saved=parent.estimate.peak - estimate.peak) for each in proposal.rewrites[:1]]
+        candidate = Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))
+        if proposal.partly:
+            self.divisible[candidate] = proposal.partly, parent
+        return candidate
+
+    def _candidate(self, graph: Graph, rewrites: tuple[Rewrite, ...] = ()) -> Candidate:
+        return Candidate(graph, self.model.estimate(graph), rewrites)
+
+    def _retuned(self, candidate: Candidate, setting: Setting) -> Candidate:
+        graph = setting.applied_to(candidate.graph)
+        if graph is candidate.graph:
+            return candidate
+        return self._credited(self._candidate(graph, candidate.rewrites), "shard")
+
+    def _credited(self, candidate: Candidate, rule: str) -> Candidate:
+        """Give `rule`'s main rewrite whatever the list of savings lacks to add up to the whole."""
+        rewrites = list(candidate.rewrites)
+        rest = self.unrewritten.estimate.peak - candidate.estimate.peak - sum(each.saved for each in rewrites)
+        credited = [index for index, each in enumerate(rewrites) if each.rule == rule] or [*range(len(rewrites))][:1]
+        for index in sorted(credited, key=lambda index: rewrites[index].saved)[-1:]:
+            rewrites[index] = replace(rewrites[index], saved=rewrites[index].saved + rest)
+        return replace(candidate, rewrites=tuple(rewrites))

@@ -1,0 +1,121 @@
+"""The scratch of CUDA's kernels. tests/gpu/test_scratch.py measures it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.kinds import factors, is_product, is_reduction
+from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.target.gpus import gpu_of
+from lowtide.target.scratch import cuda_attention
+from lowtide.target.scratch.copies import (
+    contiguous_copies,
+    converted,
+    convolution_copies,
+    suits_blas,
+    unless_contiguous,
+)
+from lowtide.target.scratch.cuda_reductions import reduction_bytes
+
+Rule = Callable[[Op, Sizes], int]
+_RULES: dict[str, Rule] = dict(cuda_attention.RULES)
+
+# Bytes for each index that is sorted together with its position: both, their sorted forms, and the sort's own.
+_SORTED_INDEX = 32
+
+
+def scratch_bytes(op: Op, sizes: Sizes) -> int:
+    if is_product(op):
+        return sum(value.nbytes(sizes) for value in factors(op) if not suits_blas(value, sizes))
+    if is_reduction(op):
+        return reduction_bytes(op, sizes)
+    return contiguous_copies(op, sizes) + (_RULES[op.name](op, sizes) if op.name in _RULES else 0)
+
+
+def _scratch_of(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+# cuDNN's own workspace comes on top. Only cuDNN knows it, and takes another algorithm when there is no room for it.
+_scratch_of("convolution convolution_backward")(convolution_copies)
+
+
+@_scratch_of("_softmax_backward_data")
+def _one_temporary(op: Op, sizes: Sizes) -> int:
+    return op.args[0].nbytes(sizes)
+
+
+@_scratch_of("binary_cross_entropy_with_logits")
+def _two_temporaries(op: Op, sizes: Sizes) -> int:
+    return 2 * op.args[0].nbytes(sizes) - op.result.nbytes(sizes)
+
+
+@_scratch_of("_euclidean_dist")
+def _padded_points(op: Op, sizes: Sizes) -> int:
+    return sum(points.nbytes(sizes) for points in op.args)
+
+
+@_scratch_of("cumsum cumprod where")
+def _conversions(op: Op, sizes: Sizes) -> int:
+    numbers = op.args[1:] if op.name == "where" else op.args[:1]
+    return sum(converted(value, op.result.dtype, sizes) for value in numbers if isinstance(value, Value))
+
+
+@_scratch_of("embedding_dense_backward")
+def _partial_rows(op: Op, sizes: Sizes) -> int:
+    """Many indices are sorted, and each run of up to ten equal ones is summed into a float32 row of its own."""
+    count, (rows, width) = evaluate(op.args[1].numel, sizes), concrete(op.result.shape, sizes)
+    if count <= 3072 and not op.named["scale_grad_by_freq"]:
+        return 0
+    runs = count // 10 + min(count, rows)
+    return runs * (width * max(4, op.args[0].dtype.itemsize) + 16) + count * _SORTED_INDEX
+
+
+@_scratch_of("index_put index_put_ _unsafe_index_put")
+def _sorted_writes(op: Op, sizes: Sizes) -> int:
+    """Additions are made in the order of their sorted indices, from contiguous values into a contiguous tensor."""
+    indices = [index for index in op.args[1] if index is not None]
+    if not op.named["accumulate"] or any(index.dtype is torch.bool for index in indices):
+        return 0
+    count = math.prod(torch.broadcast_shapes(*(concrete(index.shape, sizes) for index in indices)))
+    return count * (_SORTED_INDEX + 16) + unless_contiguous((op.args[0], op.args[2]), sizes)
+
+
+@_scratch_of("sort")
+def _sorted_rows(op: Op, sizes: Sizes) -> int:
+    fits_in_a_block = _length(op, sizes) <= 4096
+    return 0 if fits_in_a_block else evaluate(op.args[0].numel, sizes) * _SORTED_INDEX
+
+
+@_scratch_of("topk")
+def _digit_counts(op: Op, sizes: Sizes) -> int:
+    """A large selection counts 256 digits for each row, and again for each block that works on the row."""
+    length, elements = _length(op, sizes), evaluate(op.args[0].numel, sizes)
+    if length < 400 or elements < 400_000:
+        return 0
+    threads = 6 * 256 * gpu_of(op.result.device).processors
+    blocks = math.ceil(length / (256 * min(64, max(4, math.ceil(elements / threads)))))
+    return elements // length * (1044 + 520 * blocks)
+
+
+@_scratch_of("native_layer_norm_backward _fused_rms_norm_backward")
+def _partial_weight_gradients(op: Op, sizes: Sizes) -> int:
+    """A bound. Very many narrow rows are summed in two stages."""
+    width = math.prod(concrete(op.named["normalized_shape"], sizes))
+    is_tall = evaluate(op.named["input"].numel, sizes) > 65536 * width
+    weights = sum(op.named["output_mask"][1:])
+    is_staged = weights and is_tall and width // 32 < gpu_of(op.result.device).processors // 2
+    return (9 + 4 * weights) << 20 if is_staged else 0
+
+
+def _length(op: Op, sizes: Sizes) -> int:
+    source = op.args[0]
+    return evaluate(source.shape[op.named["dim"]], sizes) if source.rank else 1

@@ -1,0 +1,61 @@
+"""Compiled steps, kept between calls: conjugate gradients sweeps the same model hundreds of times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from lowtide.capture.dynamo import compile_callable
+from lowtide.capture.overrides import running_eagerly
+from lowtide.compat.dynamo import TRACING_ERRORS
+from lowtide.errors import survive
+from lowtide.options import Options
+from lowtide.runtime.recording import Refusal, note_refusal
+
+Step = Callable[..., Any]
+
+_steps: WeakKeyDictionary[Any, dict[Hashable, Step]] = WeakKeyDictionary()
+
+
+def kept(owner: Callable[..., Any], key: Hashable, make: Callable[[], Step]) -> Step:
+    """The step that `make` gave for this owner and key. It goes when the owner does, so it must not hold the owner."""
+    steps = _steps.setdefault(owner if isinstance(owner, nn.Module) else code_of(owner), {})
+    if key not in steps:
+        steps[key] = make()
+    return steps[key]
+
+
+def code_of(function: Any) -> Any:
+    """What stays the same when a lambda, a bound method or a partial is made anew for each call."""
+    if isinstance(function, partial):
+        return code_of(function.func)
+    return getattr(function, "__code__", type(function))
+
+
+class WholeOrEager:
+    """`function` as one graph, or else not compiled at all: no second derivative passes through a compiled piece."""
+
+    def __init__(self, function: Step, options: Options) -> None:
+        self._function, self._strict = function, options.strict
+        self._compiled = compile_callable(function, options, whole=True)
+        self._refusal: Refusal | None = None
+
+    def __call__(self, *args: Any) -> None:
+        obstacle = None
+        if self._refusal is None:
+            try:
+                self._compiled(*args)
+                return
+            except TRACING_ERRORS as error:  # raised before anything has run
+                obstacle = getattr(error, "inner_exception", error)
+        with running_eagerly():
+            self._function(*args)
+        if obstacle is not None:  # only now is it known not to be an error in the user's code
+            reason = survive(obstacle, "tracing a mini-batch", "accumulate runs it eagerly", strict=self._strict)
+            self._refusal = Refusal("accumulate", reason, hint="the model and the loss must trace as one graph")
+        assert self._refusal is not None
+        note_refusal(self._refusal)
