@@ -41,6 +41,7 @@ try-gpu: $(TOOLS_READY)
 lint: $(TOOLS_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy -p lowtide
 
 wheel-check: $(TOOLS_READY)

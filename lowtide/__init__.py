@@ -22,6 +22,7 @@ __all__ = [
 
 versions.warn_if_untested()
 try:
+    from lowtide import moved
     from lowtide.api import apply_passes
     from lowtide.checking import MismatchError, Verification, verify
     from lowtide.offsets import plan_offsets
@@ -29,6 +30,8 @@ try:
     from lowtide.report.report import Report
     from lowtide.training.accumulate import Accumulated, accumulate
     from lowtide.training.truncate import Truncated, truncated_backward
+
+    moved.keep_old_names()
 except Exception as error:
     if not versions.is_untested():
         raise

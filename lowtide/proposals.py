@@ -15,7 +15,10 @@ from lowtide.cost.estimate import Estimate, Model
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import NOWHERE, Graph, Origin, Value
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal, Rewrite
+from lowtide.remarks import Refusal, Rewrite
+
+# Each 1% of time must buy this many percent of the peak.
+EXCHANGE_RATE = 2
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,8 @@ from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
 from lowtide.graph.kinds import allocates, compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.views import views_for
 from lowtide.proposals import Candidate, Context, Proposal, summary
-from lowtide.target.segments import views_for
 
 _SMALLEST_BYTES = 1 << 20
 _SMALLEST_SHARE = 0.05

@@ -19,7 +19,7 @@ from lowtide.graph.kinds import is_eviction, is_fetch
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.proposals import Candidate, Context, Proposal
-from lowtide.runtime.recording import Rewrite
+from lowtide.remarks import Rewrite
 from lowtide.units import size_text
 
 aten = torch.ops.aten

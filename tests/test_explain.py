@@ -12,8 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lowtide
 from golden.optimizers import TextbookAdamW
+from lowtide.remarks import Refusal, Rewrite
 from lowtide.report.step import KINDS
-from lowtide.runtime.recording import Refusal, Rewrite
 
 ATEN = {"executor": "aten", "strict": True}
 HOSTILE = "<script>alert('&')</script>\x1b[2J"

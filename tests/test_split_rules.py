@@ -10,7 +10,7 @@ from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import Graph, Value, call, map_leaves
-from lowtide.graph.validate import verify
+from lowtide.graph.validate import validate
 from lowtide.options import Options
 from lowtide.passes.shard.attempt import splits_of
 from lowtide.passes.shard.loops import with_loops
@@ -187,7 +187,7 @@ def test_a_split_op_gives_what_the_whole_op_gives(example):
     versions = list(sharded_versions(graph, rows=2))
     assert versions, "no axis of this op can be split"
     for split, sharded in versions:
-        verify(sharded, graph)
+        validate(sharded, graph)
         actual = runnable(sharded, options)(list(tensors), {})
         torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-12, equal_nan=True, msg=f"along {split}")
 

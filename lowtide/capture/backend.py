@@ -32,13 +32,13 @@ from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.options import Options
 from lowtide.progress import progress
+from lowtide.remarks import Refusal
 from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
 from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
 from lowtide.rewrites.decompositions.norms import with_whole_norms
 from lowtide.rewrites.decompositions.statistics import with_wide_statistics
 from lowtide.runtime.autograd import Lowtide
 from lowtide.runtime.program import Program
-from lowtide.runtime.recording import Refusal
 from lowtide.search.preflight import check_traced_ops
 
 

@@ -18,7 +18,7 @@ from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running
 from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 
 _serial = itertools.count()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from lowtide.errors import BudgetError, LowtideError, warn_once
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal, note_refusal
+from lowtide.remarks import Refusal, note_refusal
 from lowtide.units import size_text
 
 _MOST_FAILURES = 3

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -21,22 +20,12 @@ from lowtide.graph.intrinsics import CUT, Constant, EagerReads
 from lowtide.graph.ir import Graph, Op, Value, call, leaves
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified
-from lowtide.graph.sizes import Sizes, dense_strides, symbols_in
+from lowtide.graph.sizes import dense_strides, symbols_in
+from lowtide.runtime.joint import Joint
 
 aten = torch.ops.aten
 
 _REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
-
-
-@dataclass(frozen=True)
-class Joint:
-    """`symbols` says how to read each symbol from the arguments of a call."""
-
-    graph: Graph
-    symbols: dict[sympy.Symbol, Callable[[Sequence[Any]], int]]
-
-    def sizes(self, args: Sequence[Any]) -> Sizes:
-        return {symbol: read(args) for symbol, read in self.symbols.items()}
 
 
 def read_joint(

@@ -16,7 +16,7 @@ from lowtide.capture.host_state import offload_state
 from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:

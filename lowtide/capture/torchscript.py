@@ -23,7 +23,7 @@ from lowtide.capture.record_calls import UntraceableError, record_calls
 from lowtide.compat import torchscript
 from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal, note_refusal
+from lowtide.remarks import Refusal, note_refusal
 
 MOST_TRACES = 32
 

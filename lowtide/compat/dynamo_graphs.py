@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 
 
 def attach_refusal(graph: Graph, refusal: Refusal) -> None:

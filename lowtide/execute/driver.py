@@ -28,8 +28,9 @@ from lowtide.graph.intrinsics import (
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.out_forms import out_form
 from lowtide.graph.sizes import Sizes
+from lowtide.graph.views import views_for
 from lowtide.options import Options
-from lowtide.target.segments import Segment, donations, segmented, views_for
+from lowtide.target.segments import Segment, donations, segmented
 
 
 def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, is_step: bool = False) -> Runnable:

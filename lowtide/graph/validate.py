@@ -16,7 +16,7 @@ class InvalidGraphError(AssertionError):
     """A pass produced a graph that cannot be what the user wrote."""
 
 
-def verify(graph: Graph, original: Graph, sound: set[Op] | None = None) -> None:
+def validate(graph: Graph, original: Graph, sound: set[Op] | None = None) -> None:
     """`sound` are ops whose shapes were checked in an earlier graph. This graph's join them."""
     new = [op for op in graph.ops if op not in (sound or ())]
     checks = (_definitions(graph), _shapes(new, graph.sizes), _stale_reads(graph), _behaviour(graph, original))

@@ -10,12 +10,13 @@ from typing import Any
 
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.sizes import evaluate
+from lowtide.remarks import Refusal, Rewrite
 from lowtide.report.coverage import coverage
 from lowtide.report.holdings import Holdings
 from lowtide.report.page import fragment, page
 from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step
 from lowtide.report.text import text
-from lowtide.runtime.recording import Recording, Refusal, Rewrite
+from lowtide.runtime.recording import Recording
 from lowtide.runtime.tensors import LiveTensor, tensors_at
 from lowtide.search.planner import Plan
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowtide.capture.joint import Joint
 from lowtide.compat.aot import Returns
 from lowtide.compat.autograd import is_in_backward
 from lowtide.compat.dataless import has_data
@@ -23,7 +22,9 @@ from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.unify import unified
 from lowtide.options import Options
 from lowtide.passes.backward.tangents import likely_tangents, specialised
-from lowtide.runtime.recording import Input, Recording, Refusal, current_recording
+from lowtide.remarks import Refusal
+from lowtide.runtime.joint import Joint
+from lowtide.runtime.recording import Input, Recording, current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
 from lowtide.runtime.tensors import tensors_at_peak

@@ -5,30 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from lowtide.search.planner import Plan
-
-
-@dataclass(frozen=True)
-class Rewrite:
-    """`saved` is how far the predicted peak fell, in bytes, given the rewrites before it."""
-
-    rule: str
-    detail: str
-    source: str = ""
-    saved: int = 0
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why `rule` left something as it was. `source` is the user's file and line."""
-
-    rule: str
-    reason: str
-    source: str = ""
-    hint: str = ""
+from lowtide.remarks import Refusal, collecting_refusals
+from lowtide.search.planner import Plan
 
 
 @dataclass(frozen=True)
@@ -60,16 +40,11 @@ _open: list[Recording] = []
 def recording() -> Iterator[Recording]:
     _open.append(Recording())
     try:
-        yield _open[-1]
+        with collecting_refusals(_open[-1].refusals):
+            yield _open[-1]
     finally:
         _open.pop()
 
 
 def current_recording() -> Recording | None:
     return _open[-1] if _open else None
-
-
-def note_refusal(refusal: Refusal) -> None:
-    """Call this on every run, not only while compiling: `explain` may come later."""
-    if _open:
-        _open[-1].refusals.append(refusal)

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 from lowtide.compat.frames import next_graph_site
 from lowtide.errors import warn_once
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 from lowtide.search.planner import Plan
 from lowtide.units import size_text
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from lowtide.proposals import EXCHANGE_RATE
+
 USUAL_SLOWDOWN, HALVING_SLOWDOWN, MIN_SLOWDOWN = 1.1, 1.45, 1.5
-# Each 1% of time must buy this many percent of the peak.
-EXCHANGE_RATE = 2
 # A plan that halves the peak has repaid its time as a whole. This keeps it from replacing one that nearly does.
 _HALVING_EXCHANGE_RATE = 1
 # Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.

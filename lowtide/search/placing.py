@@ -16,7 +16,7 @@ from lowtide.graph.intrinsics import ROWS, Loop
 from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.offsets import plan_offsets
-from lowtide.runtime.recording import Refusal, Rewrite
+from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.planner import Plan
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.units import size_text

@@ -13,12 +13,12 @@ from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import survive
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.sizes import Sizes
-from lowtide.graph.validate import verify
+from lowtide.graph.validate import validate
 from lowtide.options import Options
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.progress import progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
-from lowtide.runtime.recording import Refusal, Rewrite
+from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.interpret import with_small_segments_interpreted
 from lowtide.search.objective import Objective
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
@@ -120,7 +120,7 @@ class _Search:
         chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
         graph = chosen.applied_to(chosen.candidate.graph)
         best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
-        verify(best.graph, self.original)
+        validate(best.graph, self.original)
         conditions = self.context.scope.conditions() if self.model.sizes else []
         estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate if best.rewrites else best.estimate
         refusals = self.context.refusals
@@ -239,7 +239,7 @@ class _Search:
                 yield self._applied(proposal, candidate)
 
     def _applied(self, proposal: Proposal, parent: Candidate) -> Candidate:
-        verify(proposal.graph, self.original, self.sound)
+        validate(proposal.graph, self.original, self.sound)
         estimate = self.model.estimate(proposal.graph)
         credited = [replace(each, saved=parent.estimate.peak - estimate.peak) for each in proposal.rewrites[:1]]
         candidate = Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))

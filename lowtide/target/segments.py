@@ -24,6 +24,7 @@ from lowtide.graph.kinds import (
 from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
 from lowtide.graph.transfers import moves_host_scalar
+from lowtide.graph.views import views_for
 
 aten = torch.ops.aten
 
@@ -84,19 +85,6 @@ def segmented(graph: Graph) -> list[Op | Segment]:
             steps += reversed(ops)
         read_later.update(graph.base(value) for op in ops for value in op.operands)
     return steps[::-1]
-
-
-def views_for(graph: Graph, values: tuple[Value, ...], defined: set[Value]) -> list[Op]:
-    """The views that must be taken, in order, before `values` can be read. Adds their results to `defined`."""
-    views: list[Op] = []
-    for value in values:
-        chain = []
-        while value not in defined and (op := graph.producer.get(value)) and op.is_view:
-            chain.append(op)
-            defined.update(op.values)
-            value = op.args[0]
-        views += reversed(chain)
-    return views
 
 
 def _compared_in_16_bits(graph: Graph) -> set[Op]:

@@ -14,7 +14,7 @@ from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dynamo import TRACING_ERRORS
 from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.runtime.recording import Refusal, note_refusal
+from lowtide.remarks import Refusal, note_refusal
 
 Step = Callable[..., Any]
 

@@ -8,8 +8,9 @@ from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.graph.views import views_for
 from lowtide.passes.backward.reserve import Reserve, reserve_for
-from lowtide.target.segments import views_for, written_through
+from lowtide.target.segments import written_through
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,8 @@ from lowtide.passes.recompute.anchors import anchors
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import needed_later, ops_to_repeat
 from lowtide.passes.recompute.repeat import with_repeats
-from lowtide.proposals import Candidate, Context, Proposal
-from lowtide.runtime.recording import Rewrite
-from lowtide.search.objective import EXCHANGE_RATE
+from lowtide.proposals import EXCHANGE_RATE, Candidate, Context, Proposal
+from lowtide.remarks import Rewrite
 
 # Percents of the peak that one percent of time must save. Each gives one cut.
 _RATES = (4 * EXCHANGE_RATE, 2 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)

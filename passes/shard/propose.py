@@ -18,7 +18,7 @@ from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
 from lowtide.passes.shard.split import Combiner
 from lowtide.proposals import Candidate, Context, Proposal
-from lowtide.runtime.recording import Rewrite
+from lowtide.remarks import Rewrite
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.stream.arrange import streamed
 from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, joins, reach
 from lowtide.proposals import Candidate, Context, Proposal
-from lowtide.runtime.recording import Rewrite
+from lowtide.remarks import Rewrite
 
 _JOINS_TRIED = 4
 # The terms count as coupled if this share of what they hold must wait for the end of the forward.

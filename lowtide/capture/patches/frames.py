@@ -21,7 +21,7 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 from lowtide.capture.fallbacks import SkippedFrame
 from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 
 # Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
 _skipped = ExactWeakKeyDictionary()

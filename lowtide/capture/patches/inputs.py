@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from lowtide.capture.origins import origin_of
 from lowtide.compat.dynamo_graphs import attach_refusal
-from lowtide.runtime.recording import Refusal
+from lowtide.remarks import Refusal
 
 
 def load_through(placeholder: Node, function: Any, *arguments: Any) -> None:
