@@ -14,7 +14,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
-_INTERCEPTOR = os.path.join("steps", "intercept.py")
+_INTERCEPTOR = os.path.join("patches", "intercept.py")
 
 
 def failed_before_running(error: Exception) -> bool:
