@@ -16,6 +16,7 @@ __all__ = [
     "apply_passes",
     "explain",
     "plan_offsets",
+    "remove_patches",
     "truncated_backward",
     "verify",
 ]
@@ -26,6 +27,7 @@ try:
     from lowtide.api import apply_passes
     from lowtide.checking import MismatchError, Verification, verify
     from lowtide.offsets import plan_offsets
+    from lowtide.patching import remove_patches
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
     from lowtide.training.accumulate import Accumulated, accumulate

@@ -83,4 +83,4 @@ def _has_compiled_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     while forward is not None and not isinstance(forward, CompiledForward):  # a trainer may have wrapped it
         forward = getattr(forward, "__wrapped__", None)
-    return forward is not None or type(module).__module__.startswith("lowtide.capture.")
+    return forward is not None or isinstance(module, CompiledScriptModule)

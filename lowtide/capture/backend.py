@@ -31,6 +31,7 @@ from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.options import Options
+from lowtide.patching import install_patches
 from lowtide.progress import progress
 from lowtide.remarks import Refusal
 from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
@@ -62,6 +63,7 @@ class Backend:
     options: Options
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        install_patches()
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
         return Transaction(compile_around_scalars(module, inputs, self._compile_tensors))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowtide import patching
 from lowtide.capture.backend import Backend
 from lowtide.capture.fallbacks import Fallbacks, fall_back
 from lowtide.capture.overrides import running_eagerly
@@ -43,7 +44,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
                 why = Refusal("capture", REASON, hint="write it with plain operators")
                 compiled = _eagerly(function, partial(fall_back, why, options))  # nothing has run yet
                 return compiled(*args, **kwargs)
-            if whole or not failed_before_running(error):
+            if whole or not failed_before_running(error, patching.__file__):
                 raise
             failure = error
         with running_eagerly():

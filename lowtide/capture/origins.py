@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from functools import lru_cache
 
-import torch
 from torch import fx
 
 from lowtide.graph.ir import Origin
 
 _FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?!File ")(?P<code>[^\n]*))?')
-_TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+_TORCH, _OURS = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "lowtide"))
 _PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|__closure__\[\d+\]\.cell_contents\.?|_modules\['|'\]")
 
 

@@ -9,12 +9,14 @@ import torch
 
 from lowtide.compat.threads import PerThread, forced_eager
 from lowtide.options import Options
+from lowtide.patching import install_patches
 
 _change: PerThread[Callable[[Options], Options]] = PerThread()
 
 
 def running_eagerly() -> AbstractContextManager[None]:
     """Run the user's code as it was before `apply_passes` or `torch.compile`."""
+    install_patches()
     return forced_eager.set_to(True)
 
 

@@ -7,13 +7,13 @@ sums in a cascade, but its own helper lives on the heap. Ours is four registers,
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
+
+from lowtide.compat.threads import wrapped_in_this_thread
 
 _FEW_TERMS = 16
 _PRELUDE = "#include <torch/csrc/inductor/cpp_prefix.h>"
@@ -55,19 +55,10 @@ def summing_in_cascades() -> Iterator[None]:
     from torch._inductor.codegen.cpp import CppKernel, KernelGroup
 
     with ExitStack() as stack:
-        stack.enter_context(_wrapping(CppKernel, "need_use_acc_helper", _needs_helper))
-        stack.enter_context(_wrapping(CppKernel, "_acc_helper_init", _declaration))
-        stack.enter_context(_wrapping(KernelGroup, "codegen_group", _source))
+        stack.enter_context(wrapped_in_this_thread(CppKernel, "need_use_acc_helper", _needs_helper))
+        stack.enter_context(wrapped_in_this_thread(CppKernel, "_acc_helper_init", _declaration))
+        stack.enter_context(wrapped_in_this_thread(KernelGroup, "codegen_group", _source))
         yield
-
-
-def _wrapping(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
-    usual, ours = getattr(owner, name), threading.get_ident()
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(usual, *args, **kwargs) if threading.get_ident() == ours else usual(*args, **kwargs)
-
-    return mock.patch.object(owner, name, method)
 
 
 def _needs_helper(usual: Callable[..., bool], kernel: Any, kind: str, dtype: torch.dtype, use_scalar: bool) -> bool:

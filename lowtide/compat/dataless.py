@@ -13,8 +13,11 @@ from torch.library import _scoped_library
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lowtide.compat.attention import attention_as_on_gpu
+from lowtide.compat.threads import Switch
 
 aten = torch.ops.aten
+
+_readers: list[tuple[set[FakeTensorMode], Callable[[Tensor], Any]]] = []
 
 
 def has_data(tensor: Tensor) -> bool:
@@ -66,19 +69,34 @@ def _swap(a: Tensor, b: Tensor) -> None:
 def answering_reads(fakes: Sequence[Tensor], read: Callable[[Tensor], Any]) -> Iterator[None]:
     """`read` answers `.item()` and `bool()` on these tensors and on all that are computed from them."""
     modes = {tensor.fake_mode for tensor in fakes if isinstance(tensor, FakeTensor)}  # a compiler's own are in others
+    _readers.append(reader := (modes, read))
+    try:
+        with _asking_readers:
+            yield
+    finally:
+        _readers.remove(reader)
 
+
+@Switch
+def _asking_readers() -> Iterator[None]:
     def item(keys: Any, tensor: Tensor) -> Any:
-        if isinstance(tensor, FakeTensor) and tensor.fake_mode in modes and tensor.constant is None:
-            return read(tensor)
+        if isinstance(tensor, FakeTensor) and tensor.constant is None:
+            for modes, read in tuple(_readers):
+                if tensor.fake_mode in modes:
+                    return read(tensor)
         return aten._local_scalar_dense.default.redispatch(keys & torch._C._after_autograd_keyset, tensor)
 
     with _overridden(aten._local_scalar_dense.default, item, ("AutogradCPU", "AutogradCUDA")):
         yield
 
 
-@contextmanager
-def gpu_attention() -> Iterator[None]:
+def gpu_attention() -> Switch:
     """Trace attention with a GPU's kernels. A CPU's builds every score when there is dropout."""
+    return _attention_as_on_gpu
+
+
+@Switch
+def _attention_as_on_gpu() -> Iterator[None]:
     op = aten.scaled_dot_product_attention.default
 
     def attention(_: Any, query: Tensor, *args: Any, **kwargs: Any) -> Tensor:

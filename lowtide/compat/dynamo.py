@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from itertools import takewhile
 from types import CodeType
 from typing import Any
 
 from torch import fx
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
-_INTERCEPTOR = os.path.join("patches", "intercept.py")
 
 
-def failed_before_running(error: Exception) -> bool:
-    """Whether Dynamo raised `error` while tracing the outermost frame, so that none of the user's code has run."""
+def failed_before_running(error: Exception, patched_in: str) -> bool:
+    """Whether Dynamo raised `error` while tracing the outermost frame, so that none of the user's code has run.
+
+    `patched_in` is the file of the wrapper through which Dynamo starts to trace.
+    """
     if not isinstance(error, (TorchRuntimeError, InternalTorchDynamoError)):
         return False
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]
-    before_tracing = takewhile(lambda file: not file.endswith(("convert_frame.py", _INTERCEPTOR)), files)
-    return all(file.endswith("eval_frame.py") for file in before_tracing)
+    before_tracing = takewhile(lambda file: file not in (convert_frame.__file__, patched_in), files)
+    return all(file == eval_frame.__file__ for file in before_tracing)
 
 
 def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -18,6 +16,7 @@ from torch._guards import CompileContext, compile_context
 
 from lowtide.compat.cascades import summing_in_cascades
 from lowtide.compat.symbolic import Scope
+from lowtide.compat.threads import wrapped_in_this_thread
 
 _SETTINGS = {
     "fallback_random": True,  # eager's random numbers
@@ -93,6 +92,7 @@ def compile_kernels(
 
     Its C++ may still be compiling, beside that of other segments: call `finish_compiling` before it first runs.
     """
+    from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V
 
@@ -113,7 +113,7 @@ def compile_kernels(
         get_metrics_context(),
         V.set_fake_mode(scope.mode),
         enable_python_dispatcher(),
-        _without_waiting(),
+        wrapped_in_this_thread(AsyncCompile, "wait", _wait_only_for_gpus),
         summing_in_cascades(),
     ):
         metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
@@ -136,16 +136,7 @@ def names_of(generated: Any) -> dict[str, Any]:
     return call.__globals__ if call else {}
 
 
-@contextmanager
-def _without_waiting() -> Iterator[None]:
-    """For C++ alone: Inductor's cache stores a GPU's kernels with the graph, so it needs them finished."""
-    from torch._inductor.async_compile import AsyncCompile
-
-    usual, ours = AsyncCompile.wait, threading.get_ident()
-
-    def wait(self: AsyncCompile, scope: dict[str, Any]) -> None:
-        if threading.get_ident() != ours or any(name.startswith(("triton", "mps")) for name in scope):
-            usual(self, scope)
-
-    with mock.patch.object(AsyncCompile, "wait", wait):
-        yield
+def _wait_only_for_gpus(wait: Callable[..., None], compiler: Any, scope: dict[str, Any]) -> None:
+    """Inductor's cache stores a GPU's kernels with the graph, so it needs them finished. C++ can go on compiling."""
+    if any(name.startswith(("triton", "mps")) for name in scope):
+        wait(compiler, scope)

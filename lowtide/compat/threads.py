@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FunctionType
+from contextlib import ExitStack, contextmanager
 from typing import Any, Generic, TypeVar
+from unittest import mock
 
-from torch._dynamo import eval_frame
 from torch._dynamo.convert_frame import compile_lock
-from torch.fx import Tracer, _symbolic_trace
 
 from lowtide.compat.autograd import is_in_backward
 
 T = TypeVar("T")
+
+# Every change that lowtide makes to the state of the process is made under this lock, which is Dynamo's own.
+process_lock = compile_lock
 
 
 class PerThread(Generic[T]):
@@ -42,31 +42,48 @@ class PerThread(Generic[T]):
 
 # While it is true, compiled code runs as written. `torch.compiler.set_stance` would do that to every thread.
 forced_eager: PerThread[bool] = PerThread()
-_is_compiling: PerThread[bool] = PerThread()
+is_compiling: PerThread[bool] = PerThread()
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
     """Take turns with every other compilation, as Dynamo does: tracers, patches and configs are shared."""
-    with compile_lock, _is_compiling.set_to(True):
+    with process_lock, is_compiling.set_to(True):
         yield
 
 
-def _unless_forced_eager(callback_from_stance: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda callback: None if forced_eager.get() else callback_from_stance(callback)
+@contextmanager
+def wrapped_in_this_thread(owner: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """This thread's calls of `owner.name` go to `wrapper`, which gets the original as its first argument."""
+    with process_lock:
+        usual, ours = getattr(owner, name), threading.get_ident()
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(usual, *args, **kwargs) if threading.get_ident() == ours else usual(*args, **kwargs)
+
+        with mock.patch.object(owner, name, method):
+            yield
 
 
-def _with_a_flag_of_its_own(trace: Any) -> Any:
-    """`Tracer.trace` sets a global at which every thread's compiled calls raise. Its twin sets it in a copy."""
-    twin = FunctionType(trace.__code__, dict(trace.__globals__), argdefs=trace.__defaults__, closure=trace.__closure__)
+class Switch:
+    """A change to the whole process that lasts while user code runs. The first user makes it, and the last undoes it.
 
-    @functools.wraps(trace)
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (twin if _is_compiling.get() else trace)(*args, **kwargs)
+    The lock is held only for those two moments: a GPU's backward runs in another thread, and may have to compile.
+    """
 
-    return choose
+    def __init__(self, change: Callable[[], Iterator[None]]) -> None:
+        self._change = contextmanager(change)
+        self._undo = ExitStack()
+        self._users = 0
 
+    def __enter__(self) -> None:
+        with process_lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
 
-eval_frame._callback_from_stance = _unless_forced_eager(eval_frame._callback_from_stance)  # type: ignore[assignment]
-if hasattr(_symbolic_trace, "_is_fx_tracing_flag"):  # from torch 2.14 each thread has its own
-    Tracer.trace = _with_a_flag_of_its_own(Tracer.trace)  # type: ignore[method-assign]
+    def __exit__(self, *_: object) -> None:
+        with process_lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()

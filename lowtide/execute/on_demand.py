@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import reduce_tensor
 
 from lowtide.compat.dispatch import tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
-from lowtide.compat.subclass import (
-    NO_TORCH_FUNCTION,
-    adopt,
-    before_assigning_data,
-    compile_as_attribute,
-    hollow,
-    without_class,
-)
+from lowtide.compat.subclass import NO_TORCH_FUNCTION, adopt, hollow, without_class
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.late_memory import LateMemory
 from lowtide.graph.ir import Value
 from lowtide.graph.sizes import Sizes, concrete
+from lowtide.patching import Need, install_patches
 
 aten = torch.ops.aten
 
@@ -34,9 +25,9 @@ _COPIES = (aten._to_copy.default, aten.clone.default)
 
 def on_demand_runner(body: Runnable, result: Value) -> Runnable:
     """Nobody else may write to the operands: `defer_output` copies those that the user can reach."""
-    _introduce_to_torch()
 
     def run(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
+        install_patches(Need.LAZY_OUTPUTS)
         held = [operand.detach() for operand in operands]
         operands.clear()
         shape, stride = concrete(result.shape, sizes), concrete(result.stride, sizes)
@@ -156,11 +147,3 @@ for _name in ("untyped_storage", "data_ptr", "const_data_ptr", "apply_", "map_",
         setattr(OnDemandTensor, _name, _settling(_name))
 for _name in ("tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__"):
     setattr(OnDemandTensor, _name, _on_a_leaf(_name))
-
-
-@cache
-def _introduce_to_torch() -> None:
-    """Not on import: a process that defers no output keeps torch as it was."""
-    before_assigning_data(lambda tensor: tensor.settle() if isinstance(tensor, OnDemandTensor) else None)
-    compile_as_attribute(OnDemandTensor, "plain")
-    ForkingPickler.register(OnDemandTensor, lambda tensor: reduce_tensor(tensor._leaf() if tensor.is_leaf else tensor))

@@ -30,6 +30,7 @@ from lowtide.compat.dispatch import (
     tree_map,
 )
 from lowtide.compat.float64 import FLOAT64_FORMS
+from lowtide.compat.threads import Switch
 
 aten = torch.ops.aten
 T = TypeVar("T")
@@ -63,15 +64,18 @@ def in_float64(draws: Sequence[Draw] = ()) -> Iterator[None]:
     Tensors that are differentiated or written to must be float64 already: see `float64_copy`.
     Autocast needs no care, as it leaves float64 alone.
     """
-    default, mode = torch.get_default_dtype(), _Float64(draws)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with mode:
-            yield
-    finally:
-        torch.set_default_dtype(default)
+    with _float64_by_default, _Float64(draws) as mode:
+        yield
     if mode.pending:
         raise ReplayError(f"the float64 run left {len(mode.pending)} recorded draws unused")
+
+
+@Switch
+def _float64_by_default() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(default)
 
 
 def float64_copy(nest: T) -> T:

@@ -22,6 +22,7 @@ from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.unify import unified
 from lowtide.options import Options
 from lowtide.passes.backward.tangents import likely_tangents, specialised
+from lowtide.patching import install_patches
 from lowtide.remarks import Refusal
 from lowtide.runtime.joint import Joint
 from lowtide.runtime.recording import Input, Recording, current_recording
@@ -50,6 +51,7 @@ class Program:
         self._savings = Savings.of_next_graph(options, has_backward=returns is not None)
 
     def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
+        install_patches()
         # Not while a backward runs: a checkpoint that repeats this forward must get what the first one saved.
         if self._seen and self._seen != self._expected and not is_in_backward():
             self._expected, self._runners, self._chosen = self._seen, [], {}

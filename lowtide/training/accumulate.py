@@ -151,10 +151,19 @@ def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def _twice_differentiable_kernels(model: nn.Module) -> Iterator[None]:
     """Fused attention and cuDNN's RNNs have no second derivative."""
-    cudnn = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = cudnn and not any(isinstance(module, nn.RNNBase) for module in model.modules())
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.cudnn.enabled = cudnn
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    with _unfused_attention, _without_cudnn if is_recurrent else nullcontext():
+        yield
+
+
+@Switch
+def _unfused_attention() -> Iterator[None]:
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+@Switch
+def _without_cudnn() -> Iterator[None]:
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    yield
+    torch.backends.cudnn.enabled = enabled

@@ -1,6 +1,7 @@
 """What Dynamo must be taught to capture a training step as one graph.
 
-Each module wraps a few of Dynamo's methods. The wrappers act only on a thread that is inside `tracing_steps()`.
+Each module declares a few patches in the table of `lowtide.patching`. The wrappers around Dynamo's methods act only on
+a thread that is inside `tracing_steps()` or `tracing_backward()`.
 """
 
 from lowtide.capture.patches import (  # noqa: F401
@@ -8,6 +9,7 @@ from lowtide.capture.patches import (  # noqa: F401
     backward,
     calls,
     frames,
+    lazy_outputs,
     logs,
     namespaces,
     numbers,
@@ -16,6 +18,7 @@ from lowtide.capture.patches import (  # noqa: F401
     rerun,
     schedulers,
     settings,
+    threads,
 )
 from lowtide.capture.patches.intercept import UntraceableError, as_one_graph, tracing_backward, tracing_steps
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -25,6 +24,7 @@ from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, V
 from lowtide.capture.fallbacks import Fallbacks
 from lowtide.capture.origins import is_the_users, short_path
 from lowtide.options import Options
+from lowtide.patching import declare_wrapper, install_patches
 
 Arguments = list[Any]
 Keywords = dict[str, Any]
@@ -79,6 +79,7 @@ def clean_up_now() -> None:
 
 @contextmanager
 def tracing_backward(fallbacks: Fallbacks) -> Iterator[None]:
+    install_patches()
     outer = _thread.reach, _thread.fallbacks
     _thread.reach, _thread.fallbacks = max(_thread.reach, Reach.BACKWARD), fallbacks
     try:
@@ -117,17 +118,11 @@ def as_one_graph() -> Iterator[None]:
 def intercepts(owner: Any, name: str, reach: Reach = Reach.STEPS) -> Callable[[Interceptor], Interceptor]:
     """Route calls of `owner.name` through the decorated function, which gets the original as its first argument."""
 
-    def install(interceptor: Interceptor) -> Interceptor:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return interceptor(original, *args, **kwargs) if _thread.reach >= reach else original(*args, **kwargs)
-
-        setattr(owner, name, dispatch)
+    def declare(interceptor: Interceptor) -> Interceptor:
+        declare_wrapper(owner, name, interceptor, lambda: _thread.reach >= reach)
         return interceptor
 
-    return install
+    return declare
 
 
 def notes(holder: Any, kind: type[T]) -> T:

@@ -13,17 +13,21 @@ from torch._dynamo import config
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
+from lowtide.patching import declare_wrapper
+
 # A value of `allow_rnn` that Dynamo reads as true, and that no one else sets.
 BETWEEN_GRAPHS: Any = "between graphs"
 
-_call_module = UnspecializedNNModuleVariable.call_function
 
-
-def _call_or_break(variable: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(variable.value, nn.RNNBase) and config.allow_rnn == BETWEEN_GRAPHS:
+def _call_or_break(call: Any, variable: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(variable.value, nn.RNNBase):
         reason = f"{type(variable.value).__name__} runs eagerly"
         unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
-    return _call_module(variable, *args, **kwargs)
+    return call(variable, *args, **kwargs)
 
 
-UnspecializedNNModuleVariable.call_function = _call_or_break  # type: ignore[method-assign, assignment]
+def _is_asked_for() -> bool:
+    return config.allow_rnn == BETWEEN_GRAPHS
+
+
+declare_wrapper(UnspecializedNNModuleVariable, "call_function", _call_or_break, _is_asked_for)

@@ -78,7 +78,8 @@ def _only_leads_on(value: Any) -> bool:
 def _create_node(create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
     """A tensor can reach an operator inside a list, or as a view."""
     node, output = create(tracer, *args, **kwargs), tracer.output_graph
-    if (storages := notes(output, _Stale).storages) and not output.should_exit:
+    # A new input has no `grapharg` yet, which `output.graphargs` would read. It has no operands to check either.
+    if node.op != "placeholder" and (storages := notes(output, _Stale).storages) and not output.should_exit:
         inputs = [argument for argument in output.graphargs if argument.is_tensor and argument.fake_tensor is not None]
         stale = {storage_of(each.fake_tensor) for each in inputs if storage_of(each.example) in storages}
         operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
