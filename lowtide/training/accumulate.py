@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowtide.compat.dispatch import tree_leaves, tree_map
+from lowtide.compat.threads import Switch
 from lowtide.options import Options
 from lowtide.progress import progress
 from lowtide.training.checks import require_count, require_reduction
