@@ -1,1 +1,1 @@
-"""`lowtide demo`: one language model trained three ways, with measured memory, time and loss."""
+"""`lowtide demo`: one language model trained several ways, with measured memory, time and loss."""

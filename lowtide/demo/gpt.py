@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Block(nn.Module):
@@ -31,11 +32,18 @@ class SmallGPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False)
         self.head.weight = self.tokens.weight
+        self.checkpoints = False
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
 
+    def gradient_checkpointing_enable(self) -> None:
+        self.checkpoints = True
+
     def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        logits = self.head(self.norm(self.blocks(self.tokens(input_ids) + self.positions(positions))))
+        x = self.tokens(input_ids) + self.positions(positions)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpoints else block(x)
+        logits = self.head(self.norm(x))
         loss = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
         return {"loss": loss, "logits": logits}

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -12,31 +15,49 @@ from lowtide.demo.task import LENGTH, load_task
 from lowtide.demo.training import Prepare, Run, train
 from lowtide.measure.meter import MIB
 
-# Far above reordered float32 sums, and far below what one other dropout mask or a wrong update makes.
+# Reordering float32 sums changes the loss far less than this. Another dropout mask or a wrong update changes it more.
 LOSS_TOLERANCE = 1e-4
+
+
+def checkpointed(model: Any) -> Any:
+    """Run eagerly, and recompute each layer during backward."""
+    model.gradient_checkpointing_enable()
+    return model
+
 
 SYSTEMS: dict[str, Prepare] = {
     "eager": lambda model: model,
+    "checkpointing": checkpointed,
     # Without the option, Inductor draws other dropout masks and its losses cannot be compared.
     "torch.compile": lambda model: torch.compile(model, options={"fallback_random": True}),
     "lowtide": lambda model: lowtide.apply_passes(model),
 }
+USUAL_SYSTEMS = ("torch.compile", "lowtide")
+UNCOMPILED = ("eager", "checkpointing")
 
 
-def run_demo(model_name: str | None, steps: int, device: str) -> int:
+def chosen_systems(names: Sequence[str], budgets: Sequence[str]) -> dict[str, Prepare]:
+    """Eager always runs, and runs first, because the others are compared with it."""
+    named = {name: SYSTEMS[name] for name in ("eager", *names)}
+    return named | {f"lowtide, budget={budget}": partial(lowtide.apply_passes, budget=budget) for budget in budgets}
+
+
+def run_demo(model_name: str | None, systems: dict[str, Prepare], steps: int, device: str) -> int:
     """Returns the exit status: 1 if the losses disagree."""
     task = load_task(model_name)
     weights = sum(parameter.numel() for parameter in task.model.parameters())
     print(f"Training {task.name} ({weights / 1e6:.1f}M weights) on the Python language reference:")
     print(f"{steps} steps of {task.batch_size} x {LENGTH} tokens, AdamW, float32, {device}, torch {torch.__version__}")
     runs = {}
-    for system, prepare in SYSTEMS.items():
-        print(f"\n{system}" + ("" if system == "eager" else " (the first step compiles)"), flush=True)
+    for system, prepare in systems.items():
+        print(f"\n{system}" + ("" if system in UNCOMPILED else " (the first step compiles)"), flush=True)
         torch.compiler.reset()
         try:
             runs[system] = train(task, prepare, steps, device)
+        except lowtide.BudgetError as error:
+            print(f"  left out: {error}")
         except RuntimeError as error:
-            if system != "torch.compile":  # which needs a C++ compiler, where the other two do not
+            if system != "torch.compile":  # only it needs a C++ compiler
                 raise
             print(f"  left out, as it failed: {str(error).strip().splitlines()[0]}")
     print(f"\n{table(runs)}\n")
