@@ -36,7 +36,7 @@ class SmallGPT(nn.Module):
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
 
-    def gradient_checkpointing_enable(self) -> None:
+    def activation_checkpointing_enable(self) -> None:
         self.checkpoints = True
 
     def forward(self, input_ids: Tensor, labels: Tensor) -> dict[str, Tensor]:

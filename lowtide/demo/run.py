@@ -21,7 +21,7 @@ LOSS_TOLERANCE = 1e-4
 
 def checkpointed(model: Any) -> Any:
     """Run eagerly, and recompute each layer during backward."""
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model
 
 
