@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from lowtide.graph.checks import is_check, writes_an_input
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, RandomState, cut_of
@@ -17,14 +18,32 @@ class InvalidGraphError(AssertionError):
 
 
 def validate(graph: Graph, original: Graph, sound: set[Op] | None = None) -> None:
-    """`sound` are ops whose shapes were checked in an earlier graph. This graph's join them."""
-    new = [op for op in graph.ops if op not in (sound or ())]
-    checks = (_definitions(graph), _shapes(new, graph.sizes), _stale_reads(graph), _behaviour(graph, original))
-    for check in checks:
-        for fault in check:
-            raise InvalidGraphError(fault)
+    """Check `graph`, and that it behaves as `original` does.
+
+    `sound` are ops whose shapes were checked in an earlier graph. This graph's ops are added to them.
+    """
+    new = [op for op in graph.ops if op not in sound] if sound else graph.ops
+    _raise_first(chain(_faults(graph, new), _behaviour(graph, original)))
     if sound is not None:
         sound.update(new)
+
+
+def validate_alone(graph: Graph) -> None:
+    """Check definitions, shapes and reads of overwritten memory, inside loops too."""
+    _raise_first(_faults(graph, graph.ops))
+
+
+def _raise_first(faults: Iterator[str]) -> None:
+    for fault in faults:
+        raise InvalidGraphError(fault)
+
+
+def _faults(graph: Graph, new: Sequence[Op]) -> Iterator[str]:
+    yield from _definitions(graph)
+    yield from _shapes(new, graph.sizes)
+    yield from _stale_reads(graph)
+    for body in {op.target.body for op in new if isinstance(op.target, (Loop, OnDemand))}:
+        yield from _stale_reads(body)
 
 
 def _definitions(graph: Graph) -> Iterator[str]:
@@ -110,7 +129,7 @@ def _behaviour(graph: Graph, original: Graph) -> Iterator[str]:
 
 def _effects(graph: Graph) -> list[object]:
     effects = [op for op in graph.ops if op.is_ordered and not isinstance(op.target, RandomState)]
-    return [(op.target, [value.shape for value in op.values]) for op in effects]
+    return [(op.target, op.values) for op in effects]
 
 
 def _checks_after_a_write(graph: Graph) -> int:
