@@ -13,7 +13,7 @@ PEAK_TOLERANCE = 0.02
 PREDICTION_TOLERANCE = {"aten": 0.02, "inductor": 0.10}
 # Another torch decomposes and fuses differently, and another CPU's 16-bit kernels use other scratch memory.
 OTHER_PLATFORM_TOLERANCE = 0.25
-# A few scalars, which matter only where the peak is next to nothing.
+# Differences this small come from a few scalars, and are ignored.
 NEGLIGIBLE_BYTES = 16 << 10
 
 
@@ -25,7 +25,7 @@ def failures(case: Case, seen: Observation, record: Record | None) -> list[str]:
 
 
 def faults(case: Case, seen: Observation, same_platform: bool = True) -> Iterator[str]:
-    """What is wrong whatever was recorded, so that recording again cannot make it pass."""
+    """The failures that do not depend on the record. Recording the case again cannot make these pass."""
     yield from (f"not the same as eager: {mismatch}" for mismatch in seen.mismatches)
     tolerance = PREDICTION_TOLERANCE[seen.executor]
     if case.low_precision and not same_platform:

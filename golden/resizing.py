@@ -49,7 +49,7 @@ class Resizer:
 
 
 def _with_shape(tensor: Tensor, shape: list[int]) -> Tensor:
-    """Cut or repeated. What changes is marked as symbolic, which saves compiling for the first shape alone."""
+    """`tensor`, truncated or repeated to `shape`. Changed sizes are marked symbolic, which saves a compilation."""
     result = tensor.detach().clone()
     changed = [dim for dim, size in enumerate(shape) if size != tensor.shape[dim]]
     for dim in changed:

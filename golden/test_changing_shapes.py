@@ -18,7 +18,7 @@ WITH_INPUTS = [name for name in CASES if not name.startswith("update_")]
 
 
 def shorter(size):
-    """Even, since some batches are pairs. A size of 2 grows, since 1 is not symbolic."""
+    """Another size, and an even one, because some batches are pairs. A size of 2 grows, because 1 is not symbolic."""
     return 2 * (2 * size // 5) or 4
 
 
@@ -48,7 +48,7 @@ class Trio:
         try:
             with recorded_draws() as draws:
                 expected = eager.results()
-        except ValueError:  # one row is no batch for BatchNorm, and no pair
+        except ValueError:  # BatchNorm and losses over pairs reject a single row
             assert batch is one
             return []
         for tensor in wide.tensors:

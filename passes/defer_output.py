@@ -42,7 +42,7 @@ def _outputs(graph: Graph) -> list[Value]:
 
 
 def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
-    """The ops that make `base` from much less memory, if it is a by-product of a loss."""
+    """The ops that can recompute `base` from much smaller values. None unless `base` is a by-product of a loss."""
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
         return None
@@ -94,10 +94,10 @@ def _deferred(graph: Graph, base: Value, recipe: list[Op], context: Context) -> 
     held = tuple(builder.trace(torch.clone, x) if graph.root(x) in seen_by_user else x for x in operands)
     renamed = {base: base.like()}
     body = Graph(operands, tuple(recipe), (base,), graph.sizes)
-    made = [op.but(interpreted=True) for op in builder.ops]  # Inductor may take a copy for the tensor itself
+    made = [op.but(interpreted=True) for op in builder.ops]  # Inductor might drop the copies
     made.append(Op(OnDemand(body), held, {}, (renamed[base],), origin=base.origin))
     made += [op.copied(renamed) for op in views_for(graph, tuple(x for x in outputs if graph.base(x) is base), {base})]
-    # As late as can be, so that the copies are made once the loss has given its memory back.
+    # Make the copies as late as possible, when the loss has freed its memory.
     roots = set(map(graph.root, operands))
     stop = next((op for op in graph.ops if op is cut or roots & set(map(graph.root, op.writes))), None)
     if stop is None:

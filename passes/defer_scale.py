@@ -1,7 +1,7 @@
-"""Applying a scalar factor after a linear computation instead of before it: f(s) = s * f(1).
+"""Applies a scalar factor after a linear computation instead of before it: f(s) = s * f(1).
 
-A backward is linear in the gradient that it starts from. Run from 1, it needs nothing that comes after the forward, so
-it can run inside the forward's loop, while a shard or a mini-batch is still there.
+A backward is linear in its tangent. Started from 1, it need not wait for the end of forward. It can then run inside the
+forward's loop, while a shard's or a term's activations are still in memory.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 
 def loss_tangent(graph: Graph) -> Value | None:
-    """The gradient that backward starts from, if that is a single number."""
+    """The graph's scalar tangent, if it has exactly one."""
     cut = cut_of(graph)
     scalars = [tangent for tangent in cut.values if tangent.numel == 1] if cut else []
     return scalars[0] if len(scalars) == 1 else None
@@ -31,9 +31,9 @@ def loss_tangent(graph: Graph) -> Value | None:
 def defer_scale(
     graph: Graph, scale: Value, wanted: Collection[Op], context: Context, unscaled: dict[Value, Value] | None = None
 ) -> Graph | None:
-    """The graph in which the `wanted` ops no longer wait for `scale`, as far as they are linear in it.
+    """Rewrite the `wanted` ops that are linear in `scale` so that they do not wait for it. None if there are none.
 
-    `unscaled` is told what stands for each value that was proportional to `scale`.
+    If `unscaled` is given, it is filled with the unscaled version of each value that was proportional to `scale`.
     """
     if not context.options.allows("defer_scale"):
         return None
@@ -81,7 +81,7 @@ def _scaled(value: Value, unscaled: Value, scale: Value, is_finite: bool, contex
 
     def multiply(tensor: Tensor, factor: Tensor) -> Tensor:
         product = (tensor * factor.reshape(()).to(tensor.device)).to(tensor.dtype)
-        # One over a count of zero is infinite, and the masks that would have stopped it have already run.
+        # The scale may be 1 / 0, as in a mean over no labels. Eager masks that to zero, so keep zeros as zeros.
         return product if is_finite else torch.where(tensor == 0, tensor, product)
 
     builder = context.builder(value.origin)

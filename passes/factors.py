@@ -1,11 +1,4 @@
-"""A gradient that waits for a global norm waits as its two factors.
-
-    g = a @ b;  n = norm(g, ...);  use(g, n)   ->   n = norm(a @ b, ...);  use(a @ b, n)
-
-Clipping by norm lets no update run before every gradient has been seen. A weight's gradient is the product of its
-layer's input and its output's gradient, and with a small batch these are smaller than it is. The product is taken
-twice, by the same call, so both the norm and the update get eager's numbers.
-"""
+"""Until the clipping norm is known, keep a gradient's two small factors instead of the gradient itself."""
 
 from __future__ import annotations
 
@@ -28,7 +21,7 @@ _REARRANGEMENTS = {aten.clone.default, aten.copy.default, *CASTS}
 
 @dataclass(frozen=True, eq=False)
 class Waiting:
-    """A tensor that is reduced to a number, and read again once that number has been combined with others."""
+    """A tensor that waits for a global norm: it is reduced to a number, and read again once the norm is known."""
 
     value: Value
     summary: tuple[Op, ...]  # the ops that reduce it
@@ -50,7 +43,7 @@ def keep_factors(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         why = "is smaller than its factors" if recipe else "is not a sum of matrix products"
         hint = "a smaller batch has smaller factors" if recipe else ""
         context.refuse("keep_factors", f"the gradient {gradient.describe(graph.sizes)} {why}", gradient.origin, hint)
-    # The second product takes time, which a slight saving may not repay.
+    # The second matmul takes time, so also propose rebuilding only the gradients that shrink by over half.
     best = [each for each in chosen if 2 * each.saving(graph) > graph.nbytes(each.value)]
     for group in filter(None, (chosen, best) if best != chosen else (chosen,)):
         sites = [(f"rebuilds {x.value.describe(graph.sizes)} after its norm", _last_product(x).origin) for x in group]
@@ -97,7 +90,7 @@ def _last_product(waiting: Waiting) -> Op:
 
 
 def _reduction_to_a_number(graph: Graph, op: Op) -> list[Op]:
-    """The ops from `op` to a reduction with one element, if nothing else reads or enters on the way."""
+    """The chain of ops from `op` to a one-element result. Empty if any link has another operand or reader."""
     chain = [op]
     while len(op.values) == 1 and len(op.operands) == 1 and (op.is_view or is_pointwise(op) or is_reduction(op)):
         if op.result.numel == 1:
@@ -109,7 +102,10 @@ def _reduction_to_a_number(graph: Graph, op: Op) -> list[Op]:
 
 
 def _waits_for(graph: Graph, reader: Op, summary: tuple[Op, ...]) -> bool:
-    """Does `reader` share a number with others that follows from the summary's, by way of small tensors only?"""
+    """Whether `reader` needs a shared scalar, such as a clipping factor, that is computed from `summary`'s result.
+
+    The search for it follows small tensors only.
+    """
     limit = summary[0].operands[0].numel
     pending, seen = [x for x in reader.operands if x.numel == 1 and len(graph.users[x]) > 1], set()
     while pending:

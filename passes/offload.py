@@ -1,9 +1,10 @@
-"""Transfers of offloaded state, split so that they overlap with compute.
+"""Divides each transfer of offloaded state into a start and an end, so that it overlaps with computation.
 
-x = fetch(home)          ->   x = arrive(start(home), home)    each one starts an update early
-copy_(home, evict(y))    ->   store(home, y)                   and a last op waits for all of them
+    x = fetch(home)          ->   x = arrive(start(home), home)    each fetch starts one update early
+    copy_(home, evict(y))    ->   store(home, y)                   a last op waits for all the stores
 
-An accelerator keeps `y` until `depart(y, home)`, one update later, so the memory model sees how long it lives.
+A tensor's *home* is its memory on the host. An accelerator keeps `y` until `depart(y, home)`, one update later, so that
+the memory model sees how long it lives.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def _lowered(graph: Graph, op: Op) -> list[Op]:
 
 
 def _overlapped(graph: Graph) -> Graph:
-    """Each update's fetches start when the previous one's arrive, and its stores wait until its chain has ended."""
+    """Start each update's fetches when the previous update's have arrived, and its stores when its own ops are done."""
     wish: list[Op] = []
     leaving: list[Op] = []
     arriving: list[list[Op]] = [[]]  # one list for each update
@@ -76,7 +77,7 @@ def _overlapped(graph: Graph) -> Graph:
 
 
 def _with_departures(graph: Graph) -> Iterator[Op]:
-    """An update's stores have until the next update's begin."""
+    """Wait for each update's stores, and so free their tensors, just before the next update's stores begin."""
     under_way: list[Op] = []
     for previous, op in pairwise([None, *graph.ops]):
         assert op

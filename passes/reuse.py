@@ -1,7 +1,7 @@
-"""Writes each elementwise result into a buffer that dies there.
+"""Writes each elementwise result over an operand that is not needed afterwards.
 
-A buffer is free at its last read if this graph made it and nobody else can see it. An input that the graph is about
-to overwrite is free as well, for the chain that computes its new contents, and the final copy then goes.
+A buffer is free at its last read if this graph made it and nobody else can see it. An input that the graph is about to
+overwrite is free too, for the chain of ops that computes its new contents. The final copy is then dropped.
 """
 
 from __future__ import annotations
@@ -60,7 +60,10 @@ def reusing_buffers(graph: Graph) -> tuple[Graph, list[Op]]:
 
 
 def _rescaling_in_place(graph: Graph) -> tuple[Graph, list[Op]]:
-    """Generated code reuses buffers by itself. But a factor on what the driver accumulated is not worth a kernel."""
+    """Scale accumulators in place with an ATen call, which is not worth a generated kernel.
+
+    That is all that generated code needs from this pass, since Inductor reuses its own buffers.
+    """
     buffers, replacements = _Buffers(graph), {}
     for op in (op for op in graph.ops if op.name == "mul"):
         for buffer in buffers.dying_at(op):
@@ -91,12 +94,13 @@ class _Buffers:
         return [value for value in op.operands if self.ownership.can_overwrite(value, op) and self._fits(op, value)]
 
     def chain_into(self, copy: Op, taken: dict[Op, Value]) -> list[Op]:
-        """The longest run of ops, first to last, that can compute what `copy` copies right where it is copied to."""
+        """The longest chain of ops that can compute `copy`'s source directly in its destination, in order."""
         graph, (target, source) = self.graph, copy.args[:2]
         root, end = graph.root(target), graph.position[copy]
         if source not in graph.producer or source in self.visible or source in graph.written:
             return []
-        # The target's next write ends the source's life, and so does a cut, where the caller may write to it.
+        # The source will live in the target, so it must be read before the target's next write. The cut counts as a
+        # write, because the caller may change the target there.
         ends = [index for index in (*self.writes[root], self.cut) if index > end]
         if ends and self.uses[source][-1] >= min(ends):
             return []
@@ -116,7 +120,7 @@ class _Buffers:
         return longest(graph.producer[source])
 
     def _fits(self, op: Op, buffer: Value) -> bool:
-        """Can `op` put its result there? Each element must be read, if at all, just before it is written."""
+        """Whether `op` can put its result in `buffer`. It may read each element only just before it writes that one."""
         if not (isinstance(op.target, OpOverload) and is_pointwise(op) and len(op.results) == 1):
             return False
         result, root = op.result, self.graph.root

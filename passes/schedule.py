@@ -17,9 +17,11 @@ from lowtide.graph.order import dependences, ordered
 from lowtide.graph.updates import Update, is_elementwise, is_scalar, updates_of
 from lowtide.proposals import Candidate, Context, Proposal, summary
 
-# The smallest updates wait for the end, where they share generated segments: up to this share of the largest in all.
+# The smallest updates wait until the end, where they share segments. Their bytes in all may be this share of the
+# largest update's.
 _BATCHED = 1 / 16
-# Inductor's time to compile a batch grows with its size. So a common kind goes in small batches, which share code.
+# A larger batch of updates takes longer to compile. So if at least `_COMMON` updates are alike, they go in batches of
+# `_BATCH`, which share their compiled code.
 _COMMON, _BATCH = 12, 4
 
 
@@ -31,7 +33,7 @@ def schedule(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         graph = _updates_early(graph, large, small)
         targets = [(update.target(graph).describe(graph.sizes), update.origin) for update in large]
         rewrites = [summary("schedule", [(f"updates {name} as soon as it can", origin) for name, origin in targets])]
-    # Generated code orders itself, and moving an op out of its segment would undo a fusion.
+    # Only for ATen. Inductor orders a segment's ops itself, and moving one out would undo a fusion.
     shrunk, moved = shrinking_ops_early(graph) if context.options.executor == "aten" else (graph, [])
     if moved and context.model.estimate(shrunk).peak < context.model.estimate(graph).peak:
         graph = shrunk
@@ -71,7 +73,7 @@ def _explain_waits(graph: Graph, updates: list[Update], context: Context) -> Non
 
 
 def _check_on_a_gradient(graph: Graph, updates: list[Update]) -> Op | None:
-    """The last check, if the gradients of several updates are made before it can run."""
+    """The graph's last check, if it holds up several updates: their gradients are made before it can run."""
     check = next(filter(is_check, reversed(graph.ops)), None)
     heavy = filter(is_heavy, graph.ancestors(check.operands if check else ()))
     needed = max(map(graph.position.__getitem__, heavy), default=-1)
@@ -89,11 +91,13 @@ def _updates_early(graph: Graph, large: list[Update], small: list[Update]) -> Gr
     """Each large update runs whole, as soon as it can. No op moves later."""
     due: dict[Op, list[Update]] = defaultdict(list)
     begins = {update: next(op for op in update.own if not (op.is_view or is_scalar(op))) for update in large}
-    # Of those that are due together, a later layer's goes first, as in backward. It frees what the others do not need.
+    # If several updates become ready together, a later layer's runs first, as in backward. It frees memory that the
+    # others do not need.
     for update in sorted(large, key=lambda update: graph.position[begins[update]]):
-        # One that needs only inputs must not overtake a forward that may still fail.
+        # An update that needs only inputs stays where it is, so that it does not overtake a forward that may fail.
         due[update.ready_after or begins[update]].append(update)
-    checks = list(filter(is_check, graph.ops))[-1:]  # ahead of a whole update, which may then run in place
+    # it runs before each update starts, so that the update may work in place
+    checks = list(filter(is_check, graph.ops))[-1:]
     steps = {op: [x for u in updates for x in (*checks, *u.writes, *u.followers)] for op, updates in due.items()}
     wish = [each for op in graph.ops for each in (op, *steps.get(op, ()))]
     alone = [[{*update.own, *update.followers}] for update in large]
@@ -155,9 +159,10 @@ def shrinking_ops_early(graph: Graph) -> tuple[Graph, list[Op]]:
 
 
 def _fenced(graph: Graph, updates: list[list[set[Op]]]) -> Graph:
-    """Each update's last run of ops as a segment, which Inductor cannot reorder and updates of one shape share.
+    """Put fences around each update's final chain of ops, so that it becomes a segment of its own.
 
-    Batches share one run, which is divided among them.
+    Inductor then cannot move it, and updates of one shape share their code. The batches of small updates form one chain
+    together, which is divided among them.
     """
     runs: dict[Op, list[Op]] = {}
     for parts in filter(None, updates):

@@ -1,9 +1,9 @@
-"""What is added to an accumulator goes straight into it, never through a temporary of its size.
+"""Adds a term straight into its accumulator, without a temporary of the accumulator's size.
 
-accumulate:  total + a @ b                         =  total.addmm_(a, b)
-             total + scatter(zeros, rows, values)  =  total.index_put_(rows, values, accumulate=True)
+    total + a @ b                         =  total.addmm_(a, b)
+    total + scatter(zeros, rows, values)  =  total.index_put_(rows, values, accumulate=True)
 
-The second is the gradient of an embedding that is tied to a head.
+The rule is `accumulate`. The second form is the gradient of an embedding that is tied to a head.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ aten = torch.ops.aten
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 _SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
 _MASKED_SCATTER = aten._unsafe_masked_index_put_accumulate.default
-# A term must be this share of the working memory. Each site ends a generated segment, and BLAS adds a thin product
-# into its accumulator one rank at a time, which rounds more than eager's separate sums do.
+# Terms under this share of the working memory are left alone, because the rewrite has two costs. It ends a segment, and
+# BLAS adds a thin product into its accumulator one rank at a time, which rounds more than eager does.
 _WORTHWHILE = 0.03
 
 
@@ -55,7 +55,7 @@ class _Sites:
     def rewritten(self, add: Op) -> list[Op] | None:
         graph = self.graph
         total, term = add.args
-        if not add.writes:  # the later of the two is the term, so that nothing waits for the other
+        if not add.writes:  # the one that is made later is the term, so that the accumulator exists by then
             total, term = sorted(add.args, key=lambda x: graph.position.get(graph.producer.get(graph.base(x)), -1))  # type: ignore[arg-type]
             if not self.ownership.can_overwrite(total, add) or not total.has_strides(add.result.stride):
                 return None
@@ -133,7 +133,7 @@ def _inverse(view: Op, value: Value) -> tuple[object, ...]:
 def _scatter_rows(
     total: Tensor, rows: Tensor, values: Tensor, mask: Tensor | None, skipped: int, rounds: bool
 ) -> Tensor:
-    if mask is not None:  # a row that it leaves out may be out of range
+    if mask is not None:  # a masked-out index may be out of range
         rows, values = torch.where(mask.squeeze(-1), rows, 0), torch.where(mask, values, 0)
     rows, values = rows.reshape(-1).long(), values.reshape(-1, total.shape[1])
     if skipped >= 0:

@@ -1,4 +1,4 @@
-"""A batched matmul's operand as it was before `matmul` flattened and copied it, and products of such operands."""
+"""Recovers a batched matmul's operands as they were before `matmul` flattened and copied them, and multiplies them."""
 
 from __future__ import annotations
 

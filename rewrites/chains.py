@@ -76,7 +76,7 @@ def _fuse(reader: _Reader, addition: Op) -> list[Op] | None:
         return None
     if not all(_is_representable(term.scale.constant) for term in terms):
         return None
-    # One term is computed on its own. It should be one that needs no buffer but the result's.
+    # The fused op takes one term as a finished tensor. Pick the term that needs no buffer besides the result's.
     side = min((0, 1), key=lambda side: reader.cost(terms[side], addition))
     base, term = terms[side], terms[1 - side]
     out = _Writer(addition.result)
@@ -135,11 +135,11 @@ class _Reader:
         return op.args[0] if small and _is_like(op.args[0], start) else None
 
     def cost(self, term: Term, addition: Op) -> tuple[int, int]:
-        """What computing the term on its own takes: a new buffer or none, then how many passes."""
+        """The cost of computing `term` by itself: whether it needs a new buffer, and then how many kernels it takes."""
         passes = (term.scale != ONE) + (term.combine is not None)
         readers = self.graph.users[addition.result]
         if any(op.target is aten.copy_.default and op.args[0] in term.factors for op in readers):
-            return -1, passes  # the result is bound for that factor's buffer
+            return -1, passes  # the result will be copied into that factor's buffer anyway
         dies = any(value in self.graph.producer and len(self.graph.users[value]) == 1 for value in term.factors)
         return int(passes > 0 and not dies), passes
 
@@ -172,7 +172,7 @@ def _scaling(op: Op) -> tuple[Scale, Value] | None:
 
 
 def _scalar(operand: Any) -> Scale | None:
-    if isinstance(operand, Value):  # reading one off a device would wait for it
+    if isinstance(operand, Value):  # only on the host, since reading a device's scalar would wait for the device
         return Scale(above=(operand,)) if operand.is_floating and not operand.rank and operand.device == _HOST else None
     return Scale(float(operand)) if type(operand) in (int, float) and _is_representable(operand) else None
 
@@ -194,7 +194,7 @@ class _Writer:
         return self.ops[-1].result
 
     def term(self, term: Term) -> Value:
-        """With the scale last, where it needs no buffer of its own."""
+        """Emit the term's ops. The scale comes last, so that it can be applied in place."""
         value = term.factors[0] if term.combine is None else self.emit(term.combine, *term.factors)
         return value if term.scale == ONE else self.emit(aten.mul.Tensor, value, self._tensor(term.scale))
 
@@ -205,7 +205,7 @@ class _Writer:
         return self.emit(aten._local_scalar_dense.default, value, like=Value("scale", origin=self.like.origin))
 
     def _tensor(self, scale: Scale) -> Any:
-        """Worked out by tensors of the chain's own precision, which overflow and divide by zero as the chain would."""
+        """Compute the scale with tensors, so that it overflows and divides by zero as the original ops would."""
         if not (scale.above or scale.below):
             return scale.constant
         dtype = torch.float64 if self.like.dtype is torch.float64 else torch.float32

@@ -32,7 +32,8 @@ def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
     is_matmul = left - right and right - left and summed & left & right and left | right == everything
     if not is_matmul or not result.is_floating or product.numel == 0:
         return None
-    # A CPU sums in a cascade, which is more accurate than its float32 matmul and far slower than its float64 one.
+    # On a CPU, eager's sum is more accurate than a float32 matmul. A float64 matmul is accurate enough, and still far
+    # faster.
     dtype = torch.float64 if (result.dtype, result.device.type) == (torch.float32, "cpu") else result.dtype
     if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         reason = "a float32 matmul may round to fewer bits here than the multiply and the sum do"

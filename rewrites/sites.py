@@ -28,7 +28,7 @@ def everywhere(rule: str, identity: Identity) -> Pass:
     def propose(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         graph = candidate.graph
         if any(op.name.startswith("as_strided") for op in graph.ops):
-            return  # it would see any change of layout
+            return  # `as_strided` could observe a changed layout
         sites = {op: found for op in graph.ops if (found := identity(graph, op, context))}
         if not sites:
             return

@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 class Part(NamedTuple):
-    """`share` weighs it against the later parts, when they divide the time that is left."""
+    """One command to run. The time that is left is divided among the remaining parts in proportion to `share`."""
 
     name: str
     arguments: Sequence[str]

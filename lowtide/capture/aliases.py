@@ -1,6 +1,7 @@
-"""Results that were traced as tensors of their own stay so, whatever Inductor's passes merge or fold away.
+"""Keeps results that had separate memory in eager separate, even if Inductor's passes merge or fold them.
 
-Two `.grad`s in one buffer would be clipped twice, and an output in a weight's buffer would change with the weight.
+Otherwise two `.grad`s in one buffer would be clipped twice, and an output in a weight's buffer would change with the
+weight.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ class Memory:
     is_expanded: bool
 
 
-# For each result, its memory if the graph made that, or else None.
+# For each result, its memory. None if the graph did not allocate it.
 Sharing = list[Memory | None]
 
 
@@ -45,7 +46,7 @@ def sharing_of(module: fx.GraphModule) -> Sharing:
 
 
 def with_sharing(graph: Graph, sharing: Sharing) -> Graph:
-    """The graph with a copy of each result that has come to lie in memory not its own."""
+    """Copy each result that now shares memory that it did not share when it was traced."""
     owners: dict[Value, int] = {}
     copies: dict[tuple[int, Value], Op] = {}
     outputs = []
@@ -68,6 +69,6 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 def _copy(value: Value) -> Op:
-    """The driver makes it, since Inductor would drop it again inside a segment."""
+    """An op that copies `value`. It is marked for the driver to run, because Inductor would optimise it away."""
     stride = value.stride if 0 not in value.stride else dense_strides(value.shape)
     return call(aten.clone.default, value, result=value.like(name=f"own_{value}", stride=stride)).but(interpreted=True)

@@ -83,7 +83,7 @@ class Backend:
         except Exception as error:
             why = Refusal("capture", survive(error, "capture", "The graph runs eagerly", strict=options.strict))
             announce, run, writes = partial(fall_back, why, options, has_warned=True), lambda: module.forward, True
-        # Nothing keeps such a graph's checks ahead of its writes.
+        # An unrewritten graph may write before its checks run. If it has both, run the user's code as written.
         return _refused(_as_written if writes and has_watched_errors(module) else run(), announce, writes=writes)
 
 
@@ -129,14 +129,17 @@ def _callable(program: Program, traced: Traced) -> Callable[..., Any]:
 
     if program.returns is None:
         return traced.wrap(without_autograd, [])
-    # Or autograd would walk into the history of inputs that get no gradient.
+    # Detach the inputs that get no gradient. Otherwise autograd would go on into the ops that made them.
     pairs = enumerate(zip(program.joint.graph.inputs, program.joint.graph.outputs, strict=True))
     detached = [index for index, (value, gradient) in pairs if value.is_floating and not isinstance(gradient, Value)]
     return traced.wrap(lambda args: Lowtide.apply(program, *args), detached)
 
 
 def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    """If it fails, its code may run again and must draw the same numbers. A user's op may draw without saying so."""
+    """Restore the generators if `run` fails, because its code may run again and must draw the same numbers.
+
+    Every op with effects counts, since a custom op may draw without saying so.
+    """
     devices = {value.device for op in graph.ops if op.is_ordered and op.target is not CUT for value in op.values}
 
     def undoing(*args: Any) -> Any:
@@ -147,7 +150,10 @@ def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
 
 
 def _draws(module: fx.GraphModule) -> bool:
-    """Fusing attention with its dropout would draw other numbers than eager's."""
+    """Whether the graph draws outside attention.
+
+    Inductor's patterns could then fuse a dropout and change its numbers.
+    """
     calls = [node.target for node in module.graph.nodes if "attention" not in str(node.target)]
     return any(torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) for target in calls)
 

@@ -1,4 +1,4 @@
-"""A graph's checks as ops of their own, which the driver runs and the passes keep ahead of every write."""
+"""Makes a graph's checks into ops of their own. The driver runs them, and the passes keep them before every write."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from lowtide.graph.order import ordered
 
 aten = torch.ops.aten
 
-# Dynamo turns `assert tensor` into `_assert_async`. A message that starts with this tells it from the user's own.
+# Dynamo turns `assert tensor` into `_assert_async`. This prefix on the message distinguishes that from the user's own
+# call.
 FROM_ASSERT = "AssertionError: "
 
 _LABELS = InRange(IndexError, "Target")
@@ -30,7 +31,7 @@ _ALONG_A_DIMENSION: dict[str, type[Exception]] = {
 def with_explicit_checks(graph: Graph, *, generates: bool) -> Graph:
     changes_state = bool(graph.written & set(graph.inputs)) or any(op.target is RELEASE_GRADIENTS for op in graph.ops)
     graph = graph.but(ops=[_for_the_driver(op, changes_state) for op in graph.ops])
-    if changes_state or generates:  # a generated kernel meets a bad index by ending the process
+    if changes_state or generates:  # a bad index in a generated kernel would end the process
         graph = _with_range_checks(graph, labels_too=changes_state)
     return _releasing_early(graph)
 
@@ -43,9 +44,9 @@ def _for_the_driver(op: Op, changes_state: bool) -> Op:
 
 
 def _with_range_checks(graph: Graph, *, labels_too: bool) -> Graph:
-    """An index is checked apart from its look-up, which may be sharded, repeated or come after an update.
+    """Add a separate check for each tensor of indices, since its lookup may be sharded, repeated or follow an update.
 
-    On a GPU a bad index is a device assertion, after which there is no state left to look at.
+    A GPU needs none. There a bad index is a device assertion, after which no state can be read anyway.
     """
     first: list[Op] = []
     replacements: dict[Op, list[Op]] = {}
@@ -89,7 +90,7 @@ def _unexpanded(graph: Graph, indices: Value) -> Value:
 
 
 def _comes_from_data(graph: Graph, indices: Value) -> bool:
-    """Positions that an op has found, as `topk` does, are in range. Inputs, draws and casts of floats may not be."""
+    """Whether `indices` could be out of range. Inputs, draws and casts of floats could; results of `topk` could not."""
     pending, seen = [indices], {indices}
     while pending:
         op = graph.producer.get(pending.pop())
@@ -105,12 +106,12 @@ def _comes_from_data(graph: Graph, indices: Value) -> bool:
 
 
 def _needs_only_integers(graph: Graph, indices: Value) -> bool:
-    """Then its check can open the graph, where it divides no run of generated kernels."""
+    """Whether `indices` depends on integers only. Its check can then run first, where it divides no segment."""
     return not any(op.is_ordered or any(x.is_floating for x in op.operands) for op in graph.ancestors([indices]))
 
 
 def _releasing_early(graph: Graph) -> Graph:
-    """Old gradients are kept only for as long as a check that precedes their `zero_grad()` may fail."""
+    """Free the old gradients right after the last check that comes before their `zero_grad()`."""
     ops = list(graph.ops)
     if release := next((op for op in ops if op.target is RELEASE_GRADIENTS), None):
         checks = [index for index in range(ops.index(release)) if is_check(ops[index])]

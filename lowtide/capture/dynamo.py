@@ -1,4 +1,4 @@
-"""`torch.compile` with lowtide's backend and settings, apart from every other use of it in the process."""
+"""Calls `torch.compile` with lowtide's backend and settings, without affecting its other uses in the process."""
 
 from __future__ import annotations
 
@@ -68,7 +68,11 @@ def _eagerly(function: Callable[..., Any], announce: Callable[[], None]) -> Call
 
 
 def _own_entry(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo keeps compiled code and seen shapes per code object, which all models of one class would share."""
+    """A wrapper of `function` with a code object of its own.
+
+    Dynamo keeps compiled code and seen shapes for each code object, so all models of one class would otherwise share
+    them.
+    """
 
     def entry(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)

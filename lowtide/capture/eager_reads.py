@@ -56,7 +56,7 @@ def _is_checkpointed(node: fx.Node) -> bool:
 
 
 def _copies_a_broadcast(node: Any) -> bool:
-    """As `matmul` does with a weight. The folds exist to read that weight in place of any copy."""
+    """Whether `node` copies a broadcast tensor, as `matmul` does with a weight. The folds read the weight instead."""
     if node.target is not torch.ops.aten.clone.default:
         return False
     return any(type(stride) is int and stride == 0 for stride in node.args[0].meta["val"].stride())

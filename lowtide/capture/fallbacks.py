@@ -1,4 +1,4 @@
-"""Code that runs unrewritten. `explain` lists it, a warning names it, and a byte budget does not let it pass."""
+"""Reports code that runs unrewritten: in `explain`, with a warning, or with an error under a byte budget."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MOST_FAILURES = 3
 
 
 def fall_back(why: Refusal, options: Options, *, has_warned: bool = False) -> None:
-    """Call this before each run of such code."""
+    """Report that code is about to run unrewritten. Call it before every such run."""
     if isinstance(options.budget, int):
         raise BudgetError(f"the budget of {size_text(options.budget)} cannot be kept: {_sentence(why)}")
     (note_refusal if has_warned else _report)(why)
@@ -48,7 +48,7 @@ class SkippedFrame:
 
 @dataclass
 class Fallbacks:
-    """What Dynamo tells one compiled callable about the frames that it does not run as graphs, by their code."""
+    """For one compiled callable, the frames that Dynamo does not run as graphs, keyed by their code."""
 
     options: Options
     code: Any = None  # of the function that the user handed over
@@ -61,14 +61,20 @@ class Fallbacks:
         self.check_skipped()
 
     def leaves_to_handler(self, code: Any) -> bool:
-        """An op failed as it was traced. That is the batch's fault, and no reason to give up, unless it goes on."""
+        """Note that an op failed during tracing, and say whether to run just this call uncompiled, for its handler.
+
+        One bad batch is no reason to give up on the function, but many failures in a row are.
+        """
         self.failures[code] += 1
         if self.failures[code] <= _MOST_FAILURES:
             _report(Refusal("capture", "an op failed as it was traced, so that call ran as written, for its handler"))
         return self.failures[code] <= _MOST_FAILURES
 
     def check_skipped(self) -> None:
-        """Most of the inner ones only log, or pass tensors on, and cost nothing that a warning is worth."""
+        """Report the skipped frames.
+
+        Inner ones that make no tensor get no warning by default: most of them only log.
+        """
         budget = self.options.budget
         for code, frame in self.skipped.items():
             if isinstance(budget, int) and frame.nbytes > budget:

@@ -18,7 +18,7 @@ _compiled: WeakSet[Callable[..., Any]] = WeakSet()
 
 
 def compile_function(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    """A plain function, so that it binds as a method and keeps its name and signature."""
+    """The result is a plain function, so that it binds as a method and keeps the name and signature."""
     if isinstance(function, FunctionType) and function in _compiled:  # applying again replaces the options
         function = function.__wrapped__  # type: ignore[attr-defined]
     compiled, offload = compile_callable(function, options), options.offload is not None

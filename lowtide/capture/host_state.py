@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from lowtide.compat.optimizers import hooks_before_step
 from lowtide.execute import host
 
-# Moving a tensor of fewer elements saves nothing that would be missed.
+# A tensor with fewer elements is not worth moving.
 _FEWEST = 1 << 14
 
-# For each place in the state, the tensor that was there and the one that stands in for it.
+# For each entry of the state, its tensor on the host and the copy on the device that replaces it during a step.
 Moved = dict[tuple[int, str], tuple[Tensor, Tensor]]
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
@@ -52,7 +52,10 @@ def step_offloaded(step: Callable[..., Any], optimizer: Optimizer, *args: Any, *
 
 
 class EagerMoves:
-    """The hook before a step, or given that hook, the one after it. A traced step skips both."""
+    """The hooks that move state for an eager step. A traced step skips them.
+
+    `EagerMoves()` is the hook before the step, and `EagerMoves(that_hook)` the one after it.
+    """
 
     def __init__(self, before: EagerMoves | None = None) -> None:
         self.before = before

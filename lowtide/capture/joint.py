@@ -93,7 +93,7 @@ def _with_cut(
 
 
 def _with_snapshots(graph: Graph) -> Graph:
-    """In a functional graph an input means its old contents, even after the `copy_` that updates it."""
+    """Copy each input that is read after it is overwritten. In AOTAutograd's graph such a read means the old value."""
     overwritten: dict[Value, Op] = {}
     snapshots: dict[Value, Value] = {}
     replacements: dict[Op, list[Op]] = {}

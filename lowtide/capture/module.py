@@ -26,9 +26,9 @@ def compile_module(module: nn.Module, options: Options) -> nn.Module:
 
 
 class CompiledForward:
-    """Pickled models name this class and the keys of its state, so both must stay.
+    """A module's compiled `forward`, or another method. Pickles name this class and its state's keys, so keep both.
 
-    `replaced` is what the instance had of its own under the name `method`, if anything.
+    `replaced` is the instance attribute named `method` that it replaced, if there was one.
     """
 
     def __init__(self, module: nn.Module, options: Options, replaced: Callable[..., Any] | None, method: str) -> None:

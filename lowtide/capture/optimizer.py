@@ -42,7 +42,8 @@ class CompiledStep(SchedulerAware):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         note_step(self.optimizer)
         call = self.optimizer, self.replaced, args, kwargs
-        # GradScaler leaves its verdict on a fused optimizer, whose kernel acts on it and makes no temporary.
+        # GradScaler sets `found_inf` on a fused optimizer, for the fused kernel to read. That kernel makes no
+        # temporary, so run it as it is.
         if torch.compiler.is_dynamo_compiling() or hasattr(self.optimizer, "found_inf"):
             return _step(*call)
         if (refusal := self._refusal) is None:
@@ -54,7 +55,8 @@ class CompiledStep(SchedulerAware):
                 refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
         fall_back(refusal, self.options)
         result = _step(*call)
-        self._refusal: Refusal | None = refusal  # only now, since an error in the user's code also stops a trace
+        # Remember the refusal only once the eager step has worked, since a bug in the user's code also stops a trace.
+        self._refusal: Refusal | None = refusal
         return result
 
     def state_of_optimizer(self) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def _origin(stack_trace: str, module_path: str, backward: bool) -> Origin:
 
 
 def is_the_users(file: str) -> bool:
-    """The demo's model stands for a user's."""
+    """Whether `file` is the user's code, not torch's or lowtide's. The demo counts as the user's."""
     return not file.startswith(("<lowtide", "<frozen", "<eval_with_key", _TORCH, _OURS)) or file.startswith(
         f"{_OURS}demo{os.sep}"
     )

@@ -1,4 +1,4 @@
-"""Running a thread's compiled code in another way for a while, whatever its options and however deep the call."""
+"""Temporary overrides of how a thread's compiled code runs. They apply at any call depth, whatever the options."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def running_eagerly() -> AbstractContextManager[None]:
 
 
 def is_running_eagerly() -> bool:
-    """For front ends that do more than hand the code to Dynamo, which stands aside by itself."""
+    """Whether `running_eagerly` is active. Dynamo obeys it by itself, but front ends that do more must ask."""
     return bool(forced_eager.get())
 
 

@@ -43,7 +43,7 @@ def feeds_a_tensor(number: Node) -> bool:
 
 
 def may_raise(number: Node) -> bool:
-    """Could arithmetic on this number fail? After the graph, that would be too late to stop an update."""
+    """Whether arithmetic on this number could raise. If so it cannot run after the graph, when updates are done."""
     return any(not _is_harmless(user, number) or may_raise(user) for user in number.users if _is_number(user))
 
 
@@ -67,7 +67,7 @@ def _is_item(node: Node) -> bool:
 
 
 def _known_before(nodes: list[Node]) -> set[Node]:
-    """The numbers that follow from the frame's own numbers."""
+    """The numbers that depend on no tensor's contents, and so can be computed before the graph."""
     known: set[Node] = set()
     for node in filter(_is_number, nodes):
         sources = node.all_input_nodes
@@ -143,7 +143,7 @@ class _Split:
             )
         elif node.target in (operator.add, operator.mul) and node.args[0] in floats:
             copy.args = copy.args[::-1]  # ATen keeps a scalar's precision only when it comes second
-        if _value(node).ndim == 0:  # unlike a number, a tensor promotes another of no dimensions
+        if _value(node).ndim == 0:  # unlike a number, a tensor can promote a 0-dim operand
             return self.inner.call_method("to", (copy, _value(node).dtype))
         return copy
 
@@ -156,7 +156,7 @@ class _Split:
         if node in self.copies:
             return self.copies[node]
         if any(isinstance(_value(n), SymFloat) for n in (node, *node.all_input_nodes)):
-            return guard_scalar(_value(node))  # an operator that needs a number: compile for this one
+            return guard_scalar(_value(node))  # this operator needs a real number, so specialise on its value
         self.copies[node] = copy_node(self.inner, node, self._operand)
         return self.copies[node]
 

@@ -1,4 +1,4 @@
-"""The one kind of graph that is wrong already as Dynamo hands it over.
+"""Detects the one kind of graph that Dynamo itself captures wrongly.
 
 Dynamo traces the backward of a custom `autograd.Function` without gradients. Under `create_graph=True` the second
 derivative through it is then silently zero, however the graph is run.

@@ -1,4 +1,4 @@
-"""Code that Dynamo traces in place of calls that it cannot, or not without freezing a number."""
+"""Replacements for calls that Dynamo cannot trace, or could trace only by making a changing number a constant."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def step_and_note(step: Callable[..., Any], optimizer: Optimizer, /, *args: Any,
 def zero_grad(optimizer: Optimizer, set_to_none: bool = True) -> None:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if set_to_none:  # without a look at it, which would cost a compilation when that changes
+            if set_to_none:  # do not read `.grad`, or Dynamo would recompile when it changes
                 parameter.grad = None
             elif parameter.grad is not None:
                 if parameter.grad.requires_grad:

@@ -157,7 +157,7 @@ class _Traces:
         return result
 
     def _interpret(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`forward` as written. Once warm, TorchScript swaps in other ops, which draw other random numbers."""
+        """Run `forward` unoptimised. After a few calls TorchScript would swap in ops that draw other numbers."""
         rest = self.script.forward.schema.arguments[1 + len(args) :]  # type: ignore[attr-defined]
         values = {each.name: each.default_value for each in rest if each.has_default_value()} | kwargs
         if values.keys() != {each.name for each in rest}:

@@ -1,6 +1,6 @@
-"""One buffer for a run's intermediates. A slot is handed out only while no living tensor overlaps it.
+"""One buffer for a run's intermediates. A tensor gets its slot only if no live tensor overlaps that slot.
 
-So a layout that misjudges a lifetime, as it does when a hook keeps a saved tensor, costs memory and never a result.
+A layout can misjudge a lifetime, as when a hook keeps a saved tensor. That then costs memory, but changes no result.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _Lease(NamedTuple):
 
 
 class Arena:
-    """Each forward has its own. Between forward and backward only the saved tensors keep the memory alive."""
+    """The memory for one forward and its backward. Between the two, only the saved tensors keep it alive."""
 
     def __init__(self, layout: Layout, memory: UntypedStorage | None = None) -> None:
         self._layout = layout
@@ -67,7 +67,7 @@ class Arena:
             yield
 
     def moved_out(self, result: Any) -> Any:
-        """`result`, or a copy if it lies in the arena: what the user keeps must not hold all of it."""
+        """`result`, or a copy if it lies in the arena. Otherwise a tensor that the user keeps would keep the arena."""
         memory = self._memory()
         if memory is None or type(result) is not Tensor or result.layout is not torch.strided:
             return result
@@ -75,7 +75,10 @@ class Arena:
         return result.clone() if result.device == memory.device and 0 <= offset < memory.nbytes() else result
 
     def lease(self, site: Hashable, nbytes: int) -> UntypedStorage | None:
-        """A storage of its own for each tensor, so that offsets, aliasing and versions are as without an arena."""
+        """The memory of `site`'s slot, or None if the slot is missing, too small or in use.
+
+        Each tensor gets a storage of its own, so that offsets, aliasing and versions are as they are without an arena.
+        """
         slot, memory = self._layout.slots.get(site), self._memory()
         if slot is None or memory is None or not nbytes:
             return None
@@ -132,7 +135,7 @@ def slot_for(value: Value, shape: Sequence[int], stride: Sequence[int]) -> Tenso
 
 
 def next_slot(shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor | None:
-    """For generated code, which makes its requests in a fixed order."""
+    """The next buffer for the running segment. Generated code asks for its buffers in a fixed order."""
     if _thread.arena is None or _thread.requests is None:
         return None
     return _thread.arena.tensor(next(_thread.requests), shape, stride, dtype, device)

@@ -12,13 +12,13 @@ from lowtide.graph.ir import Op, Value, leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Sizes, evaluate, is_symbolic
 
-# Takes its inputs out of the list, so that the caller holds none of them.
+# A compiled graph. It empties the list of inputs, so that it can free each one after its last use.
 Runnable = Callable[[list[Any], Sizes], Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Step:
-    """A call of a `Runnable`, which alone holds those of its operands that die in it."""
+    """A call of a `Runnable`. Operands that are last read here are handed over, so that it can free them early."""
 
     run: Runnable
     operands: tuple[Value, ...]
@@ -50,7 +50,7 @@ class Code:
     def compile(self, evaluate: Callable[[Any, Any], Any] = evaluate) -> Runnable:
         namespace = {f"c{index}": constant for index, constant in enumerate(self._constants)} | {"evaluate": evaluate}
         exec(compile(self.source, "<lowtide>", "exec"), namespace)
-        return namespace.pop("run")  # left in its own globals, it would be a cycle
+        return namespace.pop("run")  # leaving it in its own globals would make a reference cycle
 
     def _call(self, op: Op, dying: list[Value]) -> list[str]:
         # A rewrite may have changed the strides that made a view possible.

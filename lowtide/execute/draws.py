@@ -1,4 +1,4 @@
-"""Draws that are made twice. Other threads use the global generator too, so it is read and never set."""
+"""Recording and replaying draws. The global generator is read but never set, because other threads use it too."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Draw:
         self._distances: dict[tuple[Any, ...], int | None] = {}
 
     def record(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """A state from which `replay` gives the same results, and then the results."""
+        """Make the draw. Returns a generator state from which `replay` repeats it, followed by its results."""
         is_alone = threading.active_count() == 1
         state = random_state(self._device)
         results = self._target(*args, **kwargs)
         if not is_alone:
             key = tuple(map(_layout, leaves((args, kwargs))))
             moved = distance(state, random_state(self._device), self._device)
-            # Another thread may have drawn just after the state was taken. Then only a replay matches the state.
+            # If another thread may have drawn after the state was read, draw again from that state, so that they match.
             if moved is None or moved != self._distances.get(key):
                 del results
                 generator = self._generator_at(state)

@@ -1,4 +1,4 @@
-"""Turning a graph into something that runs. Order, loops and frees stay here; Inductor sees only segments."""
+"""Turns a graph into a driver function. The driver keeps the order, loops and frees; Inductor sees only segments."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ from lowtide.target.segments import Segment, donations, segmented
 
 
 def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, is_step: bool = False) -> Runnable:
-    """`owned` are the inputs that nobody else holds, whose memory may be overwritten.
+    """Build the driver for `graph`. `owned` are the inputs that nobody else holds, which may be overwritten.
 
-    The inputs that a whole step writes are the user's weights, so its errors say whether it has begun to.
+    With `is_step`, the inputs that the graph writes are the user's weights. An error then says if some were changed.
     """
     generates = options.executor == "inductor"
     parts: Sequence[Op | Segment] = segmented(graph) if generates else [op for op in graph.ops if not op.is_view]
@@ -67,7 +67,7 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
 
 
 def _recorded(draw: Op, state: Op) -> Op:
-    """One call for a draw and the state before it, since another thread could draw between two."""
+    """Merge a draw with the op that reads the state before it. Another thread could draw between two calls."""
     record = Draw(draw.target, draw.result.device).record
     return draw.but(target=record, results=(state.result, *draw.results), unpacks=True)
 

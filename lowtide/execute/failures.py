@@ -1,4 +1,7 @@
-"""What an error leaves behind: a graph that has changed nothing, or a step half done, which the user must hear of."""
+"""Handles errors in a running graph: undoes its effects if it has written nothing yet, and else tells the user.
+
+An error is *final* if the graph may already have changed something, so that its code must not run again.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _FINAL = "_lowtide_final"
 
 
 class AsWrittenError(Exception):
-    """Raised in place of running a graph, for its frame to run as written."""
+    """Raised instead of running a graph, to make its frame run uncompiled."""
 
 
 class Transaction(partial[Any]):
@@ -39,7 +42,7 @@ _thread = _Thread()
 
 
 def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
-    """Up to `last_safe_line`, `run` writes to no input."""
+    """Wrap `run` so that an error after `last_safe_line`, where it may have written an input, says so and is final."""
 
     def noting(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
         try:
@@ -68,12 +71,12 @@ def is_final(error: BaseException) -> bool:
 
 
 def undo_on_failure(undo: Callable[[], object]) -> None:
-    """For a change that a frame makes ahead of its graph."""
+    """Register how to undo a change that a frame makes before its graph runs."""
     _thread.undo.append(undo)
 
 
 def set_gradient_aside(tensor: torch.Tensor) -> None:
-    """Clear `.grad`, but keep it until the next graph says that no check can bring it back."""
+    """Clear `.grad`, but keep the old gradient for as long as a failed check could require putting it back."""
     if tensor.grad is not None:
         _thread.gradients.append((tensor, tensor.grad))
         tensor.grad = None
@@ -100,7 +103,7 @@ def _default_generator(device: torch.device) -> torch.Generator | None:
 
 @contextmanager
 def undoing_on_failure() -> Iterator[None]:
-    """Around a frame's call of its graph, with the Python arithmetic before and after."""
+    """Undo a frame's changes if it fails before any write. This wraps its graph and the Python arithmetic around it."""
     outer, _thread.has_written = _thread.has_written, False
     try:
         yield

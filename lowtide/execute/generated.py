@@ -70,9 +70,11 @@ class _Call(NamedTuple):
 
 @dataclass
 class _Variant:
-    """Code for inputs whose strides follow `strides`. `free` says where to read each stride that follows nothing.
+    """A segment's compiled code for one pattern of input strides and alignment.
 
-    It reads the `unaligned` inputs where they are. Inductor copies any other that turns out to be misaligned.
+    `strides` are formulas in the sizes. A stride with no formula has its own symbol, and `free` says which input and
+    dimension to read it from. The code reads the `unaligned` inputs in place. Inductor copies any other misaligned
+    input.
     """
 
     strides: list[Shape]
@@ -117,7 +119,7 @@ class Kernels:
         return list(map(laid_out_as, variant.run(inputs, bound), outputs))
 
     def asking_the_arena(self) -> Kernels:
-        """From now on each allocation goes by the arena, if one is serving. That costs every caller a little time."""
+        """Make the generated code ask the arena, if there is one, for each buffer. This slows every caller a little."""
         self._in_arena = True
         for generated in self._generated:
             ask_first(generated, next_slot)
@@ -134,7 +136,7 @@ class Kernels:
                     torch.empty_strided(concrete(x.shape, bound), s, dtype=x.dtype, device="meta") for x, s in pairs
                 ]
                 variant.footprints[key] = variant.trace and variant.trace(metas, bound)
-            except Exception:  # a library call that meta tensors cannot make; the model's own figure stands
+            except Exception:  # A library call has no meta kernel, so the memory model's estimate is used.
                 variant.footprints[key] = None
         return variant.footprints[key]
 
@@ -145,7 +147,7 @@ class Kernels:
             if unaligned <= variant.unaligned and (bound := variant.bind(strides, sizes)) is not None:
                 break
         else:
-            # A loop's shards can be misaligned in every combination, which must not each take a compilation.
+            # A loop's shards can be misaligned in every combination. Compile for all seen so far, not once for each.
             unaligned = unaligned and unaligned.union(*(each.unaligned for each in self._variants))
             variant, bound = self._compile(strides, unaligned, sizes)
             self._variants.append(variant)

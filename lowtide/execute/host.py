@@ -1,7 +1,7 @@
-"""Homes for tensors away from their device, and the transfers to and from them.
+"""Keeps offloaded tensors in a *home* on the host, and transfers them to and from their device.
 
-An accelerator's tensors live in pinned memory and travel on a stream of their own. A CPU's live in a mapped file,
-whose pages leave the process after each transfer and are read ahead of the next.
+An accelerator's homes are pinned memory, and its transfers use a stream of their own. A CPU's homes are mapped files,
+whose pages leave the process after each transfer and are read ahead for the next.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def store(home: Tensor, tensor: Tensor) -> Tensor:
 
 
 def depart(tensor: Tensor, home: Tensor) -> None:
-    """Have the device wait for the end of `store`, so that `tensor`'s memory can be used again. The host goes on."""
+    """Make the device, but not the host, wait until `store` has ended. `tensor`'s memory can then be reused."""
     torch.accelerator.current_stream(tensor.device).wait_event(_departures.pop(home.data_ptr()))
 
 
@@ -99,7 +99,7 @@ def _file(nbytes: int) -> Any:
 
 
 def _pinned(nbytes: int) -> Any:
-    """torch's allocator of pinned memory rounds each block up to a power of two, so CUDA pins a mapping of our own."""
+    """Pinned memory of exactly `nbytes`. It is mapped here, because torch's allocator rounds up to a power of two."""
     if not torch.cuda.is_available():
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
     pages, runtime = mmap.mmap(-1, nbytes), torch.cuda.cudart()
@@ -118,7 +118,7 @@ def _leave(home: Tensor) -> None:
 
 def _advise(home: Tensor, advice: str) -> None:
     storage = home.untyped_storage()
-    # Only ever on our files: anonymous memory that is not needed reads back as zeros.
+    # Only for files. Anonymous memory that is marked as not needed would lose its contents.
     if _homes.get(storage.data_ptr()) and hasattr(mmap, advice):
         _libc().madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), getattr(mmap, advice))
 

@@ -1,6 +1,7 @@
-"""Numbers that go from the host to an accelerator, such as an optimizer's bias corrections.
+"""Sends numbers, such as an optimizer's bias corrections, from the host to an accelerator without a sync.
 
-Copying one makes the host wait for all the work that is queued on the device. As the argument of a fill it does not.
+Copying a scalar tensor makes the host wait for all the work that is queued on the device. Filling a device tensor with
+the number does not.
 """
 
 from __future__ import annotations

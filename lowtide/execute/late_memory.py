@@ -16,7 +16,7 @@ _filling = threading.RLock()
 
 
 class LateMemory:
-    """`compute` gives the contents, and holds `pinned` bytes until it has. `like` is their layout, on `meta`."""
+    """Memory that `compute` fills on first use. Until then `compute` holds `pinned` bytes. `like` gives the layout."""
 
     def __init__(self, compute: Callable[[], Tensor], like: Tensor, device: torch.device, pinned: int) -> None:
         self.like, self.device, self.pinned = like, device, pinned
@@ -30,7 +30,10 @@ class LateMemory:
         return self._compute is None
 
     def copy(self, view: Tensor, change: Callable[[Tensor], Tensor], like: Tensor) -> LateMemory:
-        """Memory for `change` of a view of this one. It is filled along with this, before anyone can write here."""
+        """Late memory for `change(view)`.
+
+        It is filled together with this memory, so it never sees a later write here.
+        """
         copy = LateMemory(lambda: change(_placed(self._storage, view)), like, self.device, self.pinned)
         with _filling:
             copy._source, copy._stream = self, self._stream
@@ -43,7 +46,7 @@ class LateMemory:
             first = self
             while first._source is not None:
                 first = first._source
-            # On the stream that made the operands, which is the one that their memory goes back to.
+            # Fill on the stream that made the operands, because the allocator will reuse their memory on that stream.
             with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
                 first._fill()
             if self._stream is not None:

@@ -46,12 +46,15 @@ def laid_out_as(tensor: Tensor, declared: Declared) -> Tensor:
 
 
 def misaligned(inputs: Sequence[Tensor]) -> tuple[int, ...]:
-    """By their offsets, since the allocator's blocks are aligned, and asking for an address counts as a write."""
+    """The positions of the misaligned inputs.
+
+    It tests offsets, not addresses. The allocator's blocks are aligned, and asking for an address counts as a write.
+    """
     return tuple([at for at, x in enumerate(inputs) if x.storage_offset() * x.itemsize % _ALIGNMENT])
 
 
 def is_costly_to_align(value: Value, stride: Shape, sizes: Sizes) -> bool:
-    """Inductor's copy takes all the memory that the tensor spans, gaps included."""
+    """Whether an aligned copy would be large. Inductor copies all the memory that the tensor spans, gaps included."""
     assert value.dtype
     span = sum((size - 1) * step for size, step in zip(concrete(value.shape, sizes), stride, strict=True))
     return span * value.dtype.itemsize > _FEW_BYTES

@@ -39,13 +39,13 @@ def on_demand_runner(body: Runnable, result: Value) -> Runnable:
 
 
 class OnDemandTensor(Tensor):
-    """A view of memory that is not filled yet. Its own views wait too, and so do large casts and clones.
+    """A tensor whose memory is not filled yet. Its views stay unfilled too, and so do large casts and clones.
 
-    Any other use settles it: it gets the real storage, and from then on every op runs on that as usual.
+    Any other use *settles* it: it gets real storage, and from then on every op runs on that as usual.
     """
 
     __torch_function__ = NO_TORCH_FUNCTION
-    # The memory and this tensor's place in it, until it is settled.
+    # The late memory, and a meta tensor with this tensor's layout in it. None once it is settled.
     _waiting: tuple[LateMemory, Tensor] | None = None
 
     def __new__(cls, memory: LateMemory, view: Tensor) -> OnDemandTensor:
@@ -97,13 +97,13 @@ class OnDemandTensor(Tensor):
         if waiting is None or waiting[0].is_filled:
             return self._detached() if func is aten.detach.default else None
         memory, view = waiting
-        if traits.aliases_first and not traits.written and not view.is_complex():  # a conjugate is more than a place
+        if traits.aliases_first and not traits.written and not view.is_complex():  # a layout cannot express a conjugate
             views = func(view, *args, **kwargs)
             with torch.inference_mode(self.is_inference()):
                 return tree_map(lambda each: OnDemandTensor(memory, each), views)
         if func in _COPIES and kwargs.get("device") in (None, self.device) and not kwargs.get("pin_memory"):
             like = func(view, *args, **{name: x for name, x in kwargs.items() if name != "device"})
-            if like.nbytes >= memory.pinned:  # a smaller copy would hold more by waiting than by being made
+            if like.nbytes >= memory.pinned:  # a smaller copy takes less memory if it is made now
                 return OnDemandTensor(memory.copy(view, lambda real: func(real, *args, **kwargs), like), like)
         return None
 
@@ -141,7 +141,8 @@ def _on_a_leaf(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self._leaf(), name)(*args, **kwargs)
 
 
-# These reach the memory without an op. The second group also refuses a subclass, or would name it.
+# These methods reach the memory without dispatching an op. Those in the second group also reject a subclass, or would
+# expose its name.
 for _name in ("untyped_storage", "data_ptr", "const_data_ptr", "apply_", "map_", "map2_"):
     if hasattr(Tensor, _name):
         setattr(OnDemandTensor, _name, _settling(_name))

@@ -1,1 +1,1 @@
-"""Measured, not predicted: a step's memory and time, and whether its results are eager's."""
+"""Measures a step's memory and time by running it, and compares its results with eager's."""

@@ -48,7 +48,7 @@ def assert_same(actual: Any, eager: Any, reference: Any) -> None:
 
 def _difference(actual: Any, eager: Any, reference: Any) -> str | None:
     if isinstance(actual, float) and isinstance(eager, float):
-        # Most often the `.item()` of a float32 tensor.
+        # A Python float here is most often the `.item()` of a float32 tensor, so judge it as one.
         actual, eager = torch.tensor(actual, dtype=torch.float32), torch.tensor(eager, dtype=torch.float32)
         reference = torch.tensor(reference, dtype=torch.float64)
     if isinstance(actual, Tensor) and isinstance(eager, Tensor):
@@ -84,7 +84,7 @@ def _float_difference(actual: Tensor, eager: Tensor, reference: Tensor) -> str |
         if wrong := int((test(actual) != test(eager)).sum()):
             return f"{kind} differs from eager in {wrong} of {eager.numel()} places"
     limits = torch.finfo(eager.dtype)
-    # A mask's `finfo(dtype).min` is another number in float64, and would swamp every real error.
+    # A mask's `finfo(dtype).min` is a different number in the float64 run. That difference would hide every real error.
     measurable = eager.isfinite() & (reference.abs() < limits.max)
     if not measurable.all():
         if wrong := int(((actual != eager) & eager.isfinite() & ~measurable).sum()):

@@ -35,7 +35,8 @@ from lowtide.compat.threads import Switch
 aten = torch.ops.aten
 T = TypeVar("T")
 
-# Tagged as random for an optional part; their results depend on their inputs and must be computed again.
+# These ops are tagged as random only for an optional part, such as attention's dropout. Their results also depend on
+# their inputs, so they must be computed again and cannot be replayed.
 _FUSED_WITH_DRAW = ("attention", "rnn", "lstm", "rrelu")
 
 
@@ -137,7 +138,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _Float64(TorchDispatchMode):
-    """Below autograd, so that casts in backward formulas and in custom functions are caught too."""
+    """Widens every op to float64. It sits below autograd, so it also catches casts in backward and custom functions."""
 
     def __init__(self, draws: Sequence[Draw]) -> None:
         super().__init__()

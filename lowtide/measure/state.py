@@ -1,6 +1,7 @@
-"""Everything that a step can reach and change: found by walking its objects, saved, and put back in place.
+"""Finds everything that a step can reach and change, saves it, and restores it in place.
 
-A function's model and optimizer are in its closure or its globals, so no copy of them can be handed to it.
+Running the step on a copy would not work, because a function reaches its model and optimizer through its closure or its
+globals.
 """
 
 from __future__ import annotations
@@ -141,7 +142,7 @@ def _random_undoers() -> Iterator[Callable[[], object]]:
 
 
 def reachable(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each object once, under its shortest name. Optimizers wait, so that a weight is named after its module."""
+    """Each reachable object once, under its shortest name. Optimizers come last, so a weight is named by its module."""
     queue, later = deque(roots.items()), deque[tuple[str, Any]]()
     seen: dict[int, tuple[str, Any]] = {}
     while queue or later:
@@ -185,7 +186,8 @@ def _children(name: str, value: Any, name_of: Callable[[Tensor], str]) -> Iterat
 def _has_attributes(value: Any) -> bool:
     if isinstance(value, (Tensor, type, ModuleType)) or not hasattr(value, "__dict__"):
         return False
-    # Compilers' caches must outlive a restore; a logger, a file or a thread is no part of the training state.
+    # Leave out compilers' caches, which must survive a restore, and loggers, files and threads, which are not training
+    # state.
     home = type(value).__module__
     is_machinery = home.startswith(("lowtide.", "torch._", "torch.fx.")) or home.partition(".")[0] in _SYSTEM
     return isinstance(value, (nn.Module, torch.optim.Optimizer)) or not is_machinery
@@ -214,7 +216,7 @@ def _cells(function: FunctionType) -> dict[str, CellType]:
 
 
 def _globals(function: FunctionType) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """The globals that a user's function names, in its own module and in the user's others. A library's are its own."""
+    """The globals that a user's function names, in its own module and the user's others. Libraries are not searched."""
     names = _names(function.__code__) if _is_users(function) else []
     for name in filter(function.__globals__.__contains__, names):
         yield name, function.__globals__, name

@@ -19,7 +19,7 @@ from lowtide.measure.state import SavedState, host_copy, reachable
 
 # Not 1, which would hide a backward that ignores its incoming gradient.
 _UPSTREAM = 0.375
-# Above what atomic additions in another order do to a tensor, and below what other data does.
+# How far two eager runs may differ. Reordered atomic additions stay below this, and different data exceeds it.
 _ROUGHLY = 0.02
 
 
@@ -55,7 +55,8 @@ class Trial:
             except Exception as error:
                 raise LowtideError(f"verify needs to run the step in float64, but that raised: {error}") from error
             reference = self._values(output)
-        # The run that was not watched, since a dispatch mode turns off some of eager's fast paths.
+        # Use the first run as eager's result. Recording the draws takes a dispatch mode, which turns off some fast
+        # paths.
         return {name: value for name, value in first.items() if name not in self._unsteady}, reference
 
     def results(self) -> dict[str, Any]:
@@ -87,7 +88,7 @@ class Trial:
     def _step(self) -> Any:
         output = self._run(*self._args, **self._kwargs)
         if not self._differentiates and (loss := _loss_of(output)) is not None:
-            # Uneven, since equal weights would hide a permuted gradient; and exact in every floating-point type.
+            # The tangent is uneven, because equal values would hide a permuted gradient. It is exact in every type.
             steps = torch.arange(loss.numel(), device=loss.device).view(loss.shape)
             loss.backward((_UPSTREAM * (1 - steps % 11 / 8)).to(loss.dtype))
         return output
@@ -110,7 +111,7 @@ class Trial:
 
 
 def _as_leaf(value: Any) -> Any:
-    """An argument's own history can be walked only once, and is not the step's."""
+    """Detach an argument from the ops that made it. They are not part of the step, and allow only one backward."""
     return value.detach().requires_grad_() if isinstance(value, Tensor) and not value.is_leaf else value
 
 

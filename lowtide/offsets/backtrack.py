@@ -1,9 +1,12 @@
 """Branch and bound: do the buffers fit within a given capacity?
 
-The arena fills from the bottom up. Each section has a *floor*, below which nothing more is placed, and *spare* room:
-the capacity less the floor and the buffers still to come. A *valley* is a level stretch of floor between higher walls.
-A step picks one section of a valley and branches on which buffer lies on its floor, or none. Choosing none spends
-spare room, and a branch that would overspend is cut. The branches miss no solution, so running out is a proof.
+The arena fills from the bottom up. Each section (see `problem.py`) has a *floor*, below which nothing more is placed.
+It also has *spare* room: the capacity, less the floor and the buffers still to come. A *valley* is a level stretch of
+floor between higher walls.
+
+The search picks one section of a valley, and branches on which buffer lies on its floor, or none. Choosing none uses up
+spare room, and a branch that would need more than there is gets pruned. The branches cover every solution, so if they
+all fail, the buffers cannot fit.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -49,7 +52,10 @@ class _Step:
 
 
 class Backtracker:
-    """One attempt at one capacity. `trouble` counts each section's dead ends, and is shared so that restarts learn."""
+    """One attempt to fit the buffers into one capacity.
+
+    `trouble` counts each section's dead ends. Attempts share it, so that later ones decide the hard sections first.
+    """
 
     def __init__(self, problem: Problem, capacity: int, order: Sequence[int], trouble: list[float]) -> None:
         sections = len(problem.loads)
@@ -151,7 +157,10 @@ class Backtracker:
         return left + right
 
     def _give_up_uncovered(self, valley: _Valley) -> Generator[int, None, None]:
-        """Where no candidate is live, all that is left reaches over a wall. Finished sections become walls."""
+        """Raise the floor of each section that no candidate covers.
+
+        Its remaining buffers all reach over a wall, so they lie at least that high. A finished section becomes a wall.
+        """
         gaps = {
             section: valley.depth if self._live_in[section] & self._unplaced else self._spare[section]
             for section in range(valley.start, valley.end)

@@ -15,7 +15,8 @@ def improve_by_reordering(problem: Problem, start: Layout, random: Random, deadl
     current, best, lower_bound = start, start.height, problem.lower_bound
     while best > lower_bound:
         too_high = random.randrange(lower_bound, current.height)
-        reach = len(current.order) ** random.random()  # No one scale suits every problem, so draw from all.
+        # How far a buffer may move. The best distance varies by problem, so every scale gets tried.
+        reach = len(current.order) ** random.random()
         positions = {
             index: position - random.random() * reach
             if current.offsets[index] + problem.buffers[index].size > too_high

@@ -39,7 +39,7 @@ def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:
 
 
 def _bytes_trained_outside(recording: Recording, holdings: Holdings) -> int:
-    """The weights, if some graph makes gradients and none makes an update."""
+    """The bytes of the weights that an optimizer outside the graphs trains: 0 unless they only get gradients here."""
     weights, differentiates = {}, False
     for plan, inputs in recording.runs:
         graph = plan.unrewritten

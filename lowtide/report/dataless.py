@@ -1,4 +1,4 @@
-"""Getting a step through on meta or fake tensors."""
+"""Lets a step run on meta or fake tensors, so that `explain` can plan it without memory."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _guess(tensor: Tensor) -> bool | float:
 
 
 def _create_state(optimizer: Optimizer) -> None:
-    """An eager step on made-up gradients, which spares compiling the first step as well as the later ones."""
+    """Create the optimizer's state with an eager step on dummy gradients, so that only one step is compiled."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     gradients = [weight.grad for weight in weights]
     try:

@@ -1,4 +1,4 @@
-"""The memory that a step finds in place, by what the user's objects hold it for."""
+"""Sorts the memory that exists before a step into weights, buffers, optimizer state and gradients."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _TENSORS_SHOWN = 24
 _CODE = ("tensor", "made by", "module", "where")
 
-# Every rule is under one class, since a notebook's page is not ours.
+# Every rule is scoped to one class, so that it does not restyle the notebook around the report.
 _STYLE = """
 .lowtide { font: 14px/1.45 system-ui, sans-serif; max-width: 1120px; margin: 0 auto }
 .lowtide h2 { font-size: 17px; margin: 16px 0 10px }
@@ -66,7 +66,7 @@ def fragment(report: Report) -> str:
 def _charts(report: Report) -> str:
     steps = {title: moments for title, moments in (("before", report.before), ("after", report.after)) if moments}
     peak = max(report.peak_before, report.peak_after)
-    # A budget far above the step would flatten it.
+    # Scale the charts to include the budget, unless it is so high that it would flatten the curves.
     most = max(peak, report.budget) if report.budget and report.budget < 2 * peak else peak
     seconds = max((sum(moment.seconds for moment in moments) for moments in steps.values()), default=0)
     charts = "".join(chart(title, moments, most, seconds, report.budget) for title, moments in steps.items())

@@ -10,14 +10,18 @@ from lowtide.graph.ir import Graph, Op, Value
 
 
 def roles_in(graph: Graph, weights: Collection[Value]) -> dict[Value, str]:
-    """By root. A whole step does not name its gradients: they have a weight's size, and leave backward."""
+    """The role of each root value.
+
+    A whole step does not mark its gradients. They are recognised by having a weight's size and being read after
+    backward.
+    """
     backward, updates = _phases(graph)
     readers: dict[Value, list[Op]] = defaultdict(list)
     for op in graph.ops:
         for value in () if op.is_view else op.operands:
             readers[graph.root(value)].append(op)
     returned = set(map(graph.root, graph.returned))
-    # Ops that run again in backward keep their origin, so they are told by where they stand.
+    # A recomputed op keeps its forward origin, so it is recognised by its position instead.
     turn = min(map(graph.position.__getitem__, backward), default=len(graph.ops))
     repeated = {op for op in graph.ops[turn:] if op not in updates}
     weight_sizes = {weight.numel for weight in weights}
@@ -46,6 +50,6 @@ def _phases(graph: Graph) -> tuple[set[Op], set[Op]]:
             backward.add(op)
         elif follows:
             updates.add(op)
-    # What only feeds backward again is a part of it, whatever a rewrite gave it for an origin.
+    # An op whose result backward reads is part of backward, whatever origin a rewrite gave it.
     feeding = graph.ancestors(value for op in backward for value in op.operands) & updates
     return backward | feeding, updates - feeding

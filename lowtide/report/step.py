@@ -93,7 +93,8 @@ class _Part:
         for kernel in kernels:
             live = {kind: held[kind] + around.get(kind, 0) + self._stored[kind][kernel] for kind in KINDS}
             live["temporaries"] += self.estimate.scratch[kernel]
-            # Compiled code can need less than the lifetimes say, and that comes off the most fleeting kinds.
+            # Compiled code can need less than the lifetimes add up to. Subtract that from the shortest-lived kinds
+            # first.
             owed = 0
             for kind in reversed(KINDS):
                 live[kind], owed = max(0, live[kind] + owed), min(0, live[kind] + owed)

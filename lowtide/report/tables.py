@@ -61,7 +61,7 @@ def refusals(report: Report) -> Table:
 
 
 def tensors(report: Report, most: int) -> Table:
-    """What one line of code makes in every layer is one row."""
+    """The tensors at the peak. Those that one source line makes in every layer share a row."""
     alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
     for tensor in report.at_peak:
         alike[tensor.type, tensor.op, tensor.source, _without_numbers(tensor.module)].append(tensor)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 WIDTH = 120
 _TENSORS_SHOWN = 8
 _GAP = 2
-# Paths lose their start, where prose is wrapped.
+# These columns hold paths, which are shortened from the left. Other columns are wrapped.
 _PATHS = ("where", "module")
 
 
@@ -48,7 +48,8 @@ def _table(table: Table) -> str:
 
 
 def _fitted(cell: str, header: str, width: int) -> str:
-    cell = "".join(letter if letter.isprintable() else " " for letter in cell)  # a name must not steer the terminal
+    # no terminal escapes from the user's names
+    cell = "".join(letter if letter.isprintable() else " " for letter in cell)
     if header not in _PATHS or len(cell) <= width:
         return textwrap.fill(cell, width)
     tail = cell[3 - width :]

@@ -1,4 +1,4 @@
-"""The node that a compiled graph is in the user's autograd graph."""
+"""The autograd function that stands for a compiled graph in the user's autograd graph."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Lowtide(torch.autograd.Function):
         ctx.program, ctx.runner, ctx.sizes = program, runner, sizes
         ctx.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         for index, output in enumerate(outputs):
-            # Autograd forbids changing a view that a custom function returns, and eager allows it.
+            # Autograd forbids in-place changes to a view that a custom function returns. Eager allows them, so detach.
             if isinstance(output, Tensor) and index not in returns.aliases and is_view(output):
                 outputs[index] = output.detach()
         ctx.saved = Saved(ctx, runner.halves, saved, args, outputs)

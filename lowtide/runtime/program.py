@@ -33,8 +33,8 @@ from lowtide.search.placing import PlacedPlan, with_arena
 from lowtide.search.planner import Plan, plan
 from lowtide.units import size_text
 
-# A plan serves all smaller shapes, and larger ones until working memory has grown by this share of itself. Growth by
-# less than the other share, of the total peak, or by less than those bytes, is not worth a search.
+# A plan also serves smaller shapes. A larger shape gets a new plan once its working memory has grown by more than all
+# three of: a share of itself, a share of the total peak, and a number of bytes.
 _OUTGROWN, _NEGLIGIBLE, _NEGLIGIBLE_BYTES = 0.15, 0.02, 256 << 10
 _REMEMBERED_SHAPES = 1024
 
@@ -52,7 +52,8 @@ class Program:
 
     def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
         install_patches()
-        # Not while a backward runs: a checkpoint that repeats this forward must get what the first one saved.
+        # Plan again for the tangents that were seen, but not during a backward. There a checkpoint may be repeating
+        # this forward, and it must get the tensors that the first run saved.
         if self._seen and self._seen != self._expected and not is_in_backward():
             self._expected, self._runners, self._chosen = self._seen, [], {}
         sizes = self._latest = self.joint.sizes(args)
@@ -72,7 +73,7 @@ class Program:
         """Later forwards are planned for every tangent that any backward has had."""
         self._seen |= present
         if isinstance(budget := self.options.budget, int) and self._footprint and not present <= self._expected:
-            # That backward runs unrewritten, from a forward that it repeats.
+            # The reserve will run this backward, unrewritten, so check that it fits.
             graph = specialised(self.joint.graph.but(sizes=self._latest), present)
             if (peak := Model(self.options.executor, self._latest).estimate(graph).peak) > budget:
                 raise BudgetError(
@@ -123,7 +124,8 @@ class Program:
             return False
         if isinstance(budget := self.options.budget, int):
             return self._estimate(planned, sizes).peak <= budget
-        # A plan's own memory may stay level, while a larger step could afford smaller shards.
+        # Check the unrewritten graph too. The plan's memory may stay level while a larger step makes smaller shards
+        # pay.
         return not any(_has_outgrown(graph, planned, sizes) for graph in (planned.graph, planned.unrewritten))
 
     def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:

@@ -28,7 +28,7 @@ from lowtide.runtime.undeferred import undeferred
 from lowtide.search.placing import PlacedPlan
 from lowtide.search.planner import Plan
 
-# A smaller gradient is not worth another backward to compile.
+# Adding into an existing `.grad` takes another compiled backward, which a smaller gradient is not worth.
 _WORTH_ADDING_BYTES = 64 << 10
 # What a reserve may hold: this share of the working memory, or these bytes if that is more.
 _RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
@@ -54,7 +54,8 @@ class Runner:
             self._forward, self._promised = self._runnable(plan.graph, options, is_step=True), original.outputs
             return
         scale = loss_tangent(plan.graph) if any(each.rule == "defer_scale" for each in plan.rewrites) else None
-        # The position of a deferred tangent that backward looks at. On a GPU a look would wait for the device.
+        # The position of the deferred tangent, which backward checks for being finite. Not on a GPU, where reading it
+        # would wait for the device.
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
         self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
@@ -113,13 +114,14 @@ class Runner:
         if key not in self._backwards:
             with undisturbed():
                 self._backwards[key] = self._build_backward(*key)
-        if arena is None or kept:  # a later backward needs all that is saved, so there is no room to share
+        # a kept graph needs all its saved tensors again, so backward cannot reuse their slots
+        if arena is None or kept:
             return self._backwards[key](saved, sizes)
         with arena.serving():
             return list(map(arena.moved_out, self._backwards[key](saved, sizes)))
 
     def _forward_in_arena(self, args: list[Any], sizes: Sizes) -> list[Any]:
-        """The arena is the last thing saved."""
+        """Run forward in a new arena. If there is a backward, the arena is appended to what is saved for it."""
         assert isinstance(self.plan, PlacedPlan)
         arena, count = Arena(self.plan.at(sizes).layout), len(self._promised)
         with arena.serving():

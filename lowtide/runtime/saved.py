@@ -1,4 +1,4 @@
-"""What one forward keeps for its backward. A change to a tensor is an error where eager saves that tensor."""
+"""What one forward keeps for its backward. Changing a tensor before backward raises only if eager saves that tensor."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Saved:
         watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
-        # An output on demand can have no watcher, and a strong reference would keep what it is computed from.
+        # An output on demand cannot have a watcher, so note its version. A strong reference would keep its operands.
         self._on_demand = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
         self._numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
         self._count = len(values)
@@ -46,7 +46,7 @@ class Saved:
         return all(version_of(watcher) == version for watcher, version in self._borrowed)
 
     def _borrow(self, tensor: Tensor) -> Tensor:
-        """The same memory with a version of its own, so that autograd sees no change."""
+        """An alias of `tensor` with its own version counter, so that autograd ignores the caller's changes."""
         if tensor.is_inference():  # it has no version, and autograd refuses to save it
             alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -55,7 +55,7 @@ class Saved:
 
 
 def modified(what: str) -> RuntimeError:
-    """In autograd's words, which callers match."""
+    """The error for a changed tensor. It uses autograd's wording, because callers match on that."""
     return RuntimeError(
         f"one of the variables needed for gradient computation has been modified by an inplace operation: {what}"
     )

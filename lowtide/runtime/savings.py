@@ -1,4 +1,4 @@
-"""When code that has had a lean plan is planned again: keeping the saving, or saying why it is gone."""
+"""Keeps a function's memory saving when it is planned again, or warns that the saving is lost."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ class _Saving:
         return self.before - self.after
 
     def loses(self, earlier: _Saving) -> bool:
-        """A tiny batch that is not worth a rewrite loses the saving too. It harms nobody, so memory must also rise."""
+        """Whether this plan has lost most of `earlier`'s saving, and needs more memory as a result.
+
+        A tiny batch that is not worth a rewrite loses the saving too, but that is harmless.
+        """
         expected = earlier.saved * min(1, self.before / max(1, earlier.before))
         is_lost = _has_risen(earlier.before, earlier.after) and self.saved < expected / 2
         has_cause = not earlier.rules <= self.rules or not self.refusals <= earlier.refusals
@@ -61,9 +64,10 @@ class Savings:
         return _histories.setdefault((id(code), number, options, has_backward), cls(code))
 
     def kept(self, plan: Plan, replan: Callable[[int], Plan]) -> Plan:
-        """A short batch may not repay the rewrites that a full one did, and would then set the job's peak.
+        """`plan`, or one with less memory if a short batch would otherwise need more than a full one did.
 
-        `replan` takes a byte budget. Its plan is used if it needs no more time or memory than the full batch's.
+        That happens when the short batch does not repay the full batch's rewrites. `replan` takes a byte budget. Its
+        plan is used if it needs no more time or memory than the full batch's.
         """
         best = self._best
         if best is None or plan.before.working > best.before or not _has_risen(plan.estimate.working, best.after):
@@ -94,7 +98,7 @@ def _has_risen(working: int, earlier: int) -> bool:
 
 
 def _site(refusal: Refusal) -> tuple[str, str]:
-    """Not its reason, which names sizes."""
+    """What identifies a refusal across shapes. The reason is left out, because it names sizes."""
     return refusal.rule, refusal.source
 
 

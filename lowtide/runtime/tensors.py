@@ -1,4 +1,4 @@
-"""The tensors that hold a plan's peak up."""
+"""Lists the tensors that are live at a plan's peak."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The backward for a gradient that is infinite or NaN, in a plan that deferred it.
+"""The backward for an infinite or NaN tangent, in a plan that uses `defer_scale`.
 
-f(s) = s * f(1) holds only for a finite s: a mask in f gives 0 whatever s is, and s * 0 is NaN.
+f(s) = s * f(1) holds only for a finite s. A mask in f gives 0 whatever s is, but otherwise s * 0 is NaN.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from lowtide.search.planner import plan
 
 def undeferred(backward: Graph, original: Graph, options: Options) -> Runnable | None:
     """`backward` is the unrewritten one of `original`. None if it cannot keep to a byte budget."""
-    # It seldom runs, so it is not worth compiling, and it should not be the step that runs out of memory.
+    # This backward seldom runs, so it is not worth compiling. It gets the lowest peak, so that it is not the one step
+    # that runs out of memory.
     disable = frozenset({*options.disable, "defer_scale", "defer_output"})
     lean = replace(options, budget="min", executor="aten", shard_size=None, arena=False, disable=disable)
     planned = plan(backward, lean)

@@ -88,7 +88,7 @@ def accumulate(
             inputs, target = _moved(_pair(batch), home.device)
             size = require_count((count or _length)(inputs, target))
             seen, total = seen + 1, total + size
-            # Weights are relative to the first count, so that float16 gradients keep their usual magnitude.
+            # Each loss is weighted relative to the first count, so float16 gradients keep their usual magnitude.
             unit = unit or size
             if reduction == "sum" or size:  # a mean over nothing is NaN, even at weight zero
                 weight = torch.full_like(zero, size / unit if reduction == "mean" else 1)
@@ -151,7 +151,7 @@ def _buffers_restored_on_error(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _twice_differentiable_kernels(model: nn.Module) -> Iterator[None]:
-    """Fused attention and cuDNN's RNNs have no second derivative."""
+    """Turn off fused attention and cuDNN's RNNs, which have no second derivative."""
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     with _unfused_attention, _without_cudnn if is_recurrent else nullcontext():
         yield

@@ -1,4 +1,4 @@
-"""Checks of the arguments that the sweeps share."""
+"""Argument checks that `accumulate` and `truncated_backward` share."""
 
 from __future__ import annotations
 

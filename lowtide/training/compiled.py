@@ -1,4 +1,4 @@
-"""Compiled steps, kept between calls: conjugate gradients sweeps the same model hundreds of times."""
+"""Keeps compiled code between calls, since conjugate gradients calls `accumulate` hundreds of times on one model."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _steps: WeakKeyDictionary[Any, dict[Hashable, Step]] = WeakKeyDictionary()
 
 
 def kept(owner: Callable[..., Any], key: Hashable, make: Callable[[], Step]) -> Step:
-    """The step that `make` gave for this owner and key. It goes when the owner does, so it must not hold the owner."""
+    """The cached result of `make()` for this owner and key.
+
+    The entry is dropped when the owner is collected, so the result must not refer to the owner.
+    """
     steps = _steps.setdefault(owner if isinstance(owner, nn.Module) else code_of(owner), {})
     if key not in steps:
         steps[key] = make()
@@ -30,14 +33,17 @@ def kept(owner: Callable[..., Any], key: Hashable, make: Callable[[], Step]) -> 
 
 
 def code_of(function: Any) -> Any:
-    """What stays the same when a lambda, a bound method or a partial is made anew for each call."""
+    """A cache key for `function` that stays the same when a lambda, bound method or partial is created again."""
     if isinstance(function, partial):
         return code_of(function.func)
     return getattr(function, "__code__", type(function))
 
 
 class WholeOrEager:
-    """`function` as one graph, or else not compiled at all: no second derivative passes through a compiled piece."""
+    """Runs `function` as one graph, or else eagerly.
+
+    Compiling it in pieces would not work, because a second derivative cannot pass through a compiled piece.
+    """
 
     def __init__(self, function: Step, options: Options) -> None:
         self._function, self._strict = function, options.strict
@@ -54,7 +60,7 @@ class WholeOrEager:
                 obstacle = getattr(error, "inner_exception", error)
         with running_eagerly():
             self._function(*args)
-        if obstacle is not None:  # only now is it known not to be an error in the user's code
+        if obstacle is not None:  # The eager run worked, so the tracing error was not a bug in the user's code.
             reason = survive(obstacle, "tracing a mini-batch", "accumulate runs it eagerly", strict=self._strict)
             self._refusal = Refusal("accumulate", reason, hint="the model and the loss must trace as one graph")
         assert self._refusal is not None

@@ -27,7 +27,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Sums:
-    """What is asked for, and the tensors that it is added into."""
+    """The running totals. A quantity that was not asked for is None or an empty list."""
 
     loss: Tensor
     gradient: Vector | None
@@ -81,9 +81,10 @@ def _call(model: nn.Module, inputs: Any) -> Any:
 
 
 def _with_seam(output: Any) -> tuple[Any, Vector, Vector]:
-    """What to hand to the loss, the differentiable tensors in `output`, and a view of each that only the loss reads.
+    """Put a view of each differentiable tensor in `output` between the model and the loss.
 
-    A derivative by such a view is the loss's alone, even where one output is computed from another.
+    Returns the output to give to the loss, the model's tensors, and their views. Only the loss reads the views, so a
+    derivative by one involves the loss alone, even if the model computes one output from another.
     """
     leaves, structure = tree_flatten(output)
     outputs, seam = [], []

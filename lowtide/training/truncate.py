@@ -21,7 +21,7 @@ from lowtide.training.compiled import kept
 
 @dataclass(frozen=True)
 class Truncated:
-    """All detached. `state` is the last window's, and `statistics` the sum of what each window returned third."""
+    """Everything here is detached. `state` is the last window's, and `statistics` is summed over the windows."""
 
     loss: Tensor
     state: Any
@@ -90,7 +90,10 @@ def _call(step: Callable[..., Any], parts: tuple[Tensor, ...], state: Any, conte
 
 
 class _Cuts:
-    """Leaves that stand in for tensors computed before the windows, whose graph can be walked only once."""
+    """Replaces tensors that were computed before the windows with leaves, which collect the windows' gradients.
+
+    Autograd can go through the earlier computation only once, so `backward` does that at the end.
+    """
 
     def __init__(self) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []

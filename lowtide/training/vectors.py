@@ -49,7 +49,7 @@ class Request:
 
 
 def zeros(parameters: dict[str, Tensor]) -> Vector:
-    """At least float32: a long sum in 16 bits stops growing."""
+    """An accumulator for each parameter, in at least float32, because a long sum in 16 bits stops growing."""
     return [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()]
 
 

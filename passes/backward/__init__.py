@@ -1,1 +1,1 @@
-"""The backward graphs that run: the planned one, and its forms for other gradients."""
+"""Builds the backward graphs that run: the planned one, and its variants for other tangents or an existing `.grad`."""

@@ -11,14 +11,17 @@ from lowtide.graph.simplify import without_dead_code
 
 
 def adding_into(backward: Graph, positions: Sequence[int]) -> Graph:
-    """The outputs at `positions` become None, and go to as many more inputs, which are `AccumulateGrad` nodes."""
+    """Add the gradients at `positions` into `.grad`, and return None in their place.
+
+    The graph gets one more input for each of them: the leaf's `AccumulateGrad` node.
+    """
     nodes, outputs = [], list(backward.outputs)
     last_touch = {backward.root(x): op for op in backward.ops if not op.is_view for x in (*op.operands, *op.values)}
     after: dict[Op | None, list[Op]] = {}
     for position in positions:
         gradient, outputs[position] = outputs[position], None
         nodes.append(Value(f"accumulator_{position}"))
-        # The driver runs these. Inductor would gather them at the end, with every gradient waiting.
+        # The driver runs the addition. Inductor would move them all to the end, and hold every gradient until then.
         addition = Op(ACCUMULATE, (nodes[-1], gradient), {}, ())
         after.setdefault(last_touch.get(backward.root(gradient)), []).append(addition)
     ops = [*(each for op in backward.ops for each in (op, *after.get(op, ()))), *after.get(None, ())]

@@ -1,4 +1,4 @@
-"""A planned graph as a forward and a backward that run at different times."""
+"""Divides a planned graph at its cut, into a forward and a backward that run at different times."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Halves:
     forward: Graph
     backward: Graph
     saved: tuple[Value, ...]
-    # The saved values that only backward holds.
+    # The saved values that nobody else holds, so that backward may overwrite them.
     owned: frozenset[Value]
     reserve: Reserve | None
     # Positions in `saved` of the caller's tensors that only the reserve needs. Eager lets the caller change them.
@@ -31,7 +31,10 @@ class Halves:
 
 
 def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) -> Halves:
-    """A graph with several tangents always gets a reserve. Another that wants one gets it if it fits in `room`."""
+    """Divide the plan's `graph`. `original` is the graph before any rewrite, and `room` is the bytes for a reserve.
+
+    A graph with several tangents always gets a reserve. With `wants_reserve`, any other gets one if it fits in `room`.
+    """
     cut, original_cut = cut_of(graph), cut_of(original)
     assert cut
     assert original_cut

@@ -1,4 +1,8 @@
-"""What forward keeps for a backward that the plan is not for. That one is eager's, recomputed from what was saved."""
+"""The reserve: a spare backward for when the planned one does not apply.
+
+It is the unrewritten backward, which first recomputes its activations from what the plan saved. Forward keeps a few
+more values so that this is possible.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +23,11 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Reserve:
-    """`forward` is the plan's, with the ops that make `kept`. `stand_ins` recompute the original graph's forward.
+    """What a plan needs in order to fall back on the unrewritten backward.
 
-    `copies` stand for inputs that the caller may change. `nbytes` is the memory that only the reserve holds.
+    `forward` is the plan's forward, plus the ops that make the extra saved values, `kept`. `stand_ins` are the ops that
+    recompute the original forward. `copies` maps inputs that the caller may change to their copies. `nbytes` is the
+    memory that only the reserve holds.
     """
 
     forward: Sequence[Op]
@@ -31,7 +37,7 @@ class Reserve:
     nbytes: int
 
     def backward(self, saved: Sequence[Value], specialised: Graph) -> Graph:
-        """The unrewritten backward of `specialised`, from `saved` and then the tangents."""
+        """The unrewritten backward of `specialised`. Its inputs are `saved`, and then the tangents."""
         cut, known = cut_of(specialised), set(saved)
         assert cut
         later = specialised.ops[specialised.position[cut] + 1 :]
@@ -63,7 +69,7 @@ def reserve_for(original: Graph, forward: Sequence[Op], saved: Sequence[Value], 
 
 
 def _recipe(original: Graph, saved: Collection[Value]) -> tuple[set[Op], list[Value]]:
-    """The forward ops that some backward would run again, and what they start from that the plan does not save."""
+    """The forward ops that the reserve may have to repeat, and the values that they need but the plan does not save."""
     cut = cut_of(original)
     assert cut
     boundary = original.position[cut]
@@ -84,7 +90,11 @@ def _recipe(original: Graph, saved: Collection[Value]) -> tuple[set[Op], list[Va
 
 
 def _with_states(original: Graph, forward: Sequence[Op], again: set[Op]) -> tuple[list[Op], dict[Op, Op]]:
-    """A plan has the original's effects in the original's order, but not the same `Op`s."""
+    """Make the plan's forward save the generator's state before each draw in `again`.
+
+    A plan's draws are other `Op` objects than the original's, but come in the same order, so they are paired by
+    position.
+    """
     effects = [op for op in forward if op.is_ordered and not isinstance(op.target, RandomState)]
     pairs = zip((op for op in original.ops if op.is_ordered), effects, strict=False)
     planned = {op: twin for op, twin in pairs if op in again}
@@ -95,7 +105,10 @@ def _with_states(original: Graph, forward: Sequence[Op], again: set[Op]) -> tupl
 def _copies(
     original: Graph, forward: Sequence[Op], saved: Collection[Value], again: set[Op], room: int
 ) -> dict[Value, Op]:
-    """The plan's own copies where it has them, and then new ones, the smallest first."""
+    """Copy the inputs that repeated ops read and the caller may change, the smallest first, while `room` lasts.
+
+    A copy that the plan already saves is used as it is, and costs no room.
+    """
     exposure, read = Exposure(original), {value for op in again for value in op.operands}
     inputs = [value for value in original.inputs if value in read and exposure.needs_copy(value, to_repeat=True)]
     planned = {op.args[0]: op for op in forward if op.target is aten.clone.default and op.interpreted}

@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 
 def likely_tangents(graph: Graph, with_tangent: tuple[int, ...]) -> frozenset[int]:
-    """Positions in `with_tangent`. Beside a scalar, which is taken for the loss, the rest is taken for a by-product."""
+    """Guess which outputs will get a tangent, as positions in `with_tangent`.
+
+    A scalar output is probably the loss, and the others are then by-products. With no scalar, all of them are expected.
+    """
     cut = cut_of(graph)
     assert cut
     scalars = [position for position, index in enumerate(with_tangent) if cut.args[index].numel == 1]
@@ -25,7 +28,7 @@ def likely_tangents(graph: Graph, with_tangent: tuple[int, ...]) -> frozenset[in
 
 
 def specialised(graph: Graph, present: Collection[int]) -> Graph:
-    """The graph for a backward that gets only the tangents at `present`. What no tangent reaches is None."""
+    """The graph whose backward gets only the tangents at `present`. A gradient that none of them reaches is None."""
     cut = cut_of(graph)
     assert cut
     if len(present) == len(cut.results):
@@ -44,7 +47,7 @@ def specialised(graph: Graph, present: Collection[int]) -> Graph:
         missing = [value for value in op.operands if value in absent]
         rest = [value for value in op.operands if value not in absent]
         if missing and rest and is_plain_add(op) and rest[0] in reached and rest[0].has_strides(op.result.stride):
-            renamed[op.result] = rest[0]  # not an alias of it, which autograd would take for a tensor of its own
+            renamed[op.result] = rest[0]  # Not an alias of it, which autograd would mistake for a separate tensor.
         elif any(value in reached for value in op.operands):
             reached.update(op.values)
             ops += _with_zeros(op, missing) if missing else [op]

@@ -1,7 +1,8 @@
-"""Places that no chain of repeated ops may run through.
+"""Anchors: ops that may not be a link in a chain of recomputed ops.
 
-Along a residual stream, repeating the last layer would repeat all the others first, and hold their results. With n
-activations' worth to save, about sqrt(n) anchors keep both themselves and the stretches between them small.
+Along a residual stream, repeating the last layer would first repeat all the others, and hold their results. Anchors
+break that chain. They sit where few bytes are live. With n activations, about sqrt(n) anchors keep both their own bytes
+and the stretches between them small.
 """
 
 from __future__ import annotations
@@ -28,7 +29,8 @@ def anchors(graph: Graph, boundary: int) -> set[Op]:
     crossing, saved = list(accumulate(live_changes)), list(accumulate(saved_changes))
     if not any(saved):
         return set()
-    # A narrow place, weighted by the bytes saved there so that scalar ops at either end do not count.
+    # Estimate the size of one narrow point. Only ops that save a fair share of the bytes count, which leaves out the
+    # scalar ops at either end.
     widths = sorted(
         width for width, nbytes in zip(crossing, saved_changes, strict=True) if nbytes * len(forward) > saved[-1]
     )

@@ -1,4 +1,4 @@
-"""The division into forward and backward that every candidate starts from, which is `torch.compile`'s."""
+"""Divides a graph into forward and backward as `torch.compile` would. Every candidate starts from this."""
 
 from __future__ import annotations
 
@@ -45,6 +45,6 @@ def _unmarked(op: Op) -> Op:
 
 
 def _read_by_library_calls(graph: Graph, boundary: int) -> set[Op | None]:
-    """Backward needs these in memory, so repeating them would take a kernel of its own."""
+    """The ops whose results a library call reads in backward. Repeating one is not free, since it cannot be fused."""
     readers = [op for op in graph.ops[boundary:] if is_heavy(op)]
     return {graph.producer.get(graph.base(value)) for op in readers for value in op.operands}

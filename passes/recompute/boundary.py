@@ -8,7 +8,11 @@ from lowtide.graph.ir import Graph, Op
 
 
 def with_boundary(graph: Graph, model: Model) -> tuple[Graph, int]:
-    """The graph and the position of its cut. One that runs its own backward gets a marker where most is live."""
+    """The graph, and the position where its forward ends: its cut, if it has one.
+
+    A graph that runs its own backward has no cut. It gets a `Turn` at its first backward op, or at its peak if that
+    comes earlier.
+    """
     marker = cut_of(graph) or next((op for op in graph.ops if isinstance(op.target, Turn)), None)
     if marker is not None:
         return graph, graph.position[marker]

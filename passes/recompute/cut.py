@@ -68,7 +68,8 @@ class _Sources:
     def saving(self, value: Value) -> int | None:
         root = self.graph.root(value)
         if root in self.handed_out:
-            # It is there anyway. But the user may change it in place, which is an error only where eager saves it.
+            # An output costs nothing to save. But the user may change it in place, so save it only if backward already
+            # reads it.
             return 0 if value in self.needed else None
         return 0 if root in self.returned else self.graph.nbytes(value) + 1
 
@@ -78,8 +79,8 @@ class _Sources:
 
 
 def _sink_side(capacities: dict[tuple[object, object], int | None]) -> list[object]:
-    """The nodes beyond the minimum cut that is nearest the sink, so that a tie repeats nothing."""
-    # What cannot be repeated is part of the source. That leaves many small problems in place of one large one.
+    """The nodes on the sink's side of a minimum cut. On a tie, it takes the one that repeats the fewest ops."""
+    # Merge the ops that cannot be repeated into the source. The network then falls into many small components.
     fixed = {head for (tail, head), capacity in capacities.items() if tail is _SOURCE and capacity is None}
     infinite = 1 + sum(capacity or 0 for capacity in capacities.values())
     numbers: dict[object, int] = defaultdict(lambda: len(numbers))

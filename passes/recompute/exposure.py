@@ -1,7 +1,7 @@
-"""Inputs and outputs are the caller's, who may change them between forward and backward.
+"""Protects backward from changes that the caller makes to a graph's inputs and outputs after forward.
 
-Autograd checks the versions of those that eager saves, and never sees a write through `.data` or NumPy. So where a
-backward reads one that eager's does not, it reads a copy that forward made.
+Eager allows a change to any tensor that it does not save, and autograd never sees a write through `.data` or NumPy. So
+if a plan's backward reads such an *exposed* tensor, it must read a copy that forward made.
 """
 
 from __future__ import annotations
@@ -19,12 +19,13 @@ from lowtide.proposals import Candidate, Context, Proposal
 
 aten = torch.ops.aten
 
-# A vector up to this size is copied for a repeated op even if eager saves it: a norm saves its bias and never reads it.
+# A vector up to this size is copied for a repeated op even if eager saves it. A norm saves its bias but never reads it,
+# so in eager a write to the bias through `.data` is harmless.
 _SMALL_BYTES = 128 << 10
 
 
 class Exposure:
-    """`unsaved` are the roots that the caller holds and eager's backward does not."""
+    """Tells which values need a copy. `unsaved` are the roots that the caller holds and eager does not save."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -45,9 +46,9 @@ class Exposure:
         return root in self.unsaved or (to_repeat and root in self._small)
 
     def part_read(self, value: Value) -> Value:
-        """The least that must be copied for `value`: itself, or something that it is a view of."""
+        """The smallest tensor whose copy can provide `value`: `value` itself, or something that it is a view of."""
         chain = [value]
-        # `as_strided` counts in the storage, so it cannot be taken of a copy.
+        # `as_strided` addresses the original storage, so it cannot be applied to a copy.
         while (op := self.graph.producer.get(chain[-1])) and op.is_view and op.name != "as_strided":
             chain.append(op.args[0])
         return min(reversed(chain), key=self.graph.nbytes)
@@ -59,7 +60,7 @@ def copy_exposed(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def with_exposed_copied(graph: Graph) -> Graph:
-    """The same graph object if backward needs no copy."""
+    """Make backward read copies of exposed tensors. Returns `graph` itself if none is needed."""
     if (cut := cut_of(graph)) is None:
         return graph
     exposure, copies, replacements = Exposure(graph), {}, {}
@@ -81,7 +82,7 @@ def with_exposed_copied(graph: Graph) -> Graph:
 
 
 def copy_of(value: Value, graph: Graph) -> Op:
-    """The driver makes it, since Inductor would drop it."""
+    """An op that copies `value`. It is marked for the driver to run, because Inductor would optimise it away."""
     if value.is_dense(graph.sizes):
         copy = call(aten.clone.default, value, result=value.like(name=f"old_{value}"))
     else:

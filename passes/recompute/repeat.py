@@ -23,16 +23,17 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
     after: list[Op] = []
     renamed: dict[Value, Value] = {}
     calls = [op for op in graph.ops[boundary + 1 :] if not op.is_view]
-    # A matmul's two gradients are neighbours. What the second needs is made first, while neither result is held.
+    # A matmul's two gradients are computed one after the other. Repeat the operands of both before the first, while
+    # neither gradient takes memory yet.
     twins = {first: second.operands for first, second in pairwise(calls) if is_heavy(first) and is_heavy(second)}
     for op in graph.ops[boundary + 1 :]:
         if op.is_view and graph.producer.get(graph.base(op.result)) in repeated:
-            after.append(op)  # for the outputs; a reader takes its own view of the repeated value
+            after.append(op)  # An output may need this view. Other readers get a new view of the repeated value.
             continue
         block = sorted(
             _missing(graph, (*op.operands, *twins.get(op, ())), repeated, renamed), key=graph.position.__getitem__
         )
-        # Inductor would start a long block early, next to the one before it, and hold both.
+        # Without a fence, Inductor would run this block early, with the previous one, and hold the results of both.
         after += [fence()] if any(map(is_heavy, block)) else []
         after += [(replayed(each, states[each]) if each in states else each).copied(renamed) for each in block]
         after.append(op.reading(renamed))
@@ -40,7 +41,10 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
 
 
 def can_run_again(op: Op) -> bool:
-    """Not attention with dropout, nor a user's operator, which may draw: they would need the global generator."""
+    """Whether `op` can be repeated without touching the global generator.
+
+    A plain draw can, with a generator of its own. Attention with dropout cannot, nor can a custom op, which may draw.
+    """
     if not op.is_ordered:
         return True
     is_plain_draw = op.is_random and not op.writes and op.named.get("generator") is None
@@ -48,7 +52,7 @@ def can_run_again(op: Op) -> bool:
 
 
 def with_states(ops: Sequence[Op], draws: Collection[Op]) -> tuple[list[Op], dict[Op, Op]]:
-    """`ops` with the generator's state taken before each of `draws`, and the op that takes it for each."""
+    """Save the generator's state before each of `draws`. Returns the new ops, and each draw's state op."""
     effects = [op for op in ops if op.is_ordered]
     taken = {draw: state for state, draw in pairwise(effects) if isinstance(state.target, RandomState)}
     added = {draw: _state_before(draw) for draw in draws if draw not in taken}

@@ -9,7 +9,11 @@ from lowtide.passes.recompute.repeat import can_run_again
 
 
 def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
-    """A whole step writes its weights, but only once backward is over: until then they are as forward read them."""
+    """A test of whether an op would give the same result if it were repeated after `boundary`.
+
+    It would not if something writes its operands or results meanwhile. A whole step's updates do not count, because
+    they come after backward. But an op whose result is still read after the first update is not repeated.
+    """
     inputs = set(graph.inputs)
     later = enumerate(graph.ops[boundary:], boundary)
     end = next((index for index, op in later if inputs.intersection(map(graph.root, op.writes))), len(graph.ops))

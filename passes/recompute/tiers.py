@@ -19,7 +19,7 @@ from lowtide.passes.recompute.repeat import with_repeats
 from lowtide.proposals import EXCHANGE_RATE, Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
 
-# Percents of the peak that one percent of time must save. Each gives one cut.
+# Exchange rates: the percent of the peak that 1% of the step's time must save. Each rate gives one minimum cut.
 _RATES = (4 * EXCHANGE_RATE, 2 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
 _WORTHWHILE = 0.02
 
@@ -50,7 +50,7 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def _seconds_to_repeat(graph: Graph, boundary: int, model: Model) -> dict[Op, float]:
-    """Generated code runs a pointwise op inside its reader, unless that is a library call."""
+    """The time to repeat each op. A pointwise op that gets fused into its reader costs only its arithmetic."""
     stored = {graph.base(value) for op in graph.ops if is_heavy(op) for value in op.operands}
     times = {}
     for op in filter(_can_repeat, graph.ops[:boundary]):
@@ -66,6 +66,7 @@ def _saved(graph: Graph, boundary: int, repeated: set[Op]) -> int:
 
 
 def _in_the_first_layers(graph: Graph, boundary: int, earlier: set[Op], added: list[Op], share: float) -> Proposal:
+    """Repeat the ops in `earlier`, and only the first `share` of those in `added`."""
     return _proposal(graph, boundary, earlier.union(added[: math.ceil(share * len(added))]))
 
 

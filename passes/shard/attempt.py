@@ -1,4 +1,4 @@
-"""One way to cut one shape of tensor, with the region and the loops that follow from it."""
+"""An attempt: one split of one shape of tensor, with the region and the loops that follow from it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from lowtide.passes.shard.split import Split
 from lowtide.passes.shard.stages import Stage, stages_of
 from lowtide.proposals import Context
 
-# Against the seed, a value this small is stored whole. An MLP's input is at most 3/8 of its hidden layer.
+# A region grows from *seeds*, the tensors that it should shard. A value with at most this share of a seed's elements is
+# *narrow*, and is stored whole. An MLP's input is at most 3/8 of its hidden layer, so it counts as narrow.
 NARROW = 0.4
 _MOST_OPENINGS = 6
 
@@ -32,7 +33,7 @@ class Attempt:
 
     @cached_property
     def stays_whole(self) -> int:
-        """The bytes of the wide tensors that the loops still read or write whole, the user's own aside."""
+        """The bytes of the wide tensors that would still exist whole, not counting the graph's inputs and results."""
         region, graph = self.region, self.region.graph
         whole = {*map(graph.base, region.obstacles.values()), *filter(region.is_wide, self._stored)}
         gradients = set(map(graph.base, graph.returned))
@@ -41,7 +42,8 @@ class Attempt:
         )
 
     def dissolves(self, value: Value) -> bool:
-        if value not in self.region.graph.producer:  # it was part of an op that is now opened
+        """Whether `value` would no longer exist whole."""
+        if value not in self.region.graph.producer:  # it went when its op was replaced by simpler ones
             return True
         return value in self.region.splits and value not in self._stored
 
@@ -51,7 +53,7 @@ class Attempt:
 
 
 def splits_of(shape: Shape) -> list[Split]:
-    """The leading dimensions first, which are the tokens."""
+    """The splits to try for a shape. The leading dimensions come first, because they are usually the tokens."""
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     groups = [*(dims[:stop] for stop in reversed(range(1, len(dims)))), *([dim] for dim in reversed(dims))]
     groups.insert(1, dims[:1] + dims[2:] if len(dims) > 2 else [])  # classes or channels in second place
@@ -65,7 +67,11 @@ def can_seed(graph: Graph, value: Value) -> bool:
 
 
 def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
-    """Grow from every tensor of the split's shape, since equal peaks fall only together."""
+    """Grow a region for `split`, replacing the composite ops that block it with simpler ones.
+
+    It starts from every tensor of this shape. If several layers reach the same peak, sharding one of them saves
+    nothing.
+    """
     narrow = NARROW * evaluate(product(split.shape), graph.sizes)
     if split.is_ambiguous:
         graph = _unshared(graph, split.shape)
@@ -98,7 +104,11 @@ def _unshared(graph: Graph, shape: Shape) -> Graph:
 
 
 def _narrower(region: Region) -> float:
-    """A result that dwarfs what it is built from, as distances dwarf their points, is wide too."""
+    """The limit for narrow values, lowered if the region broadcasts small operands into something much larger.
+
+    With pairwise distances, the seed is the differences. The distances are narrow beside those, but still far larger
+    than the points, so they should be sharded too.
+    """
     sizes = region.graph.sizes
     outer = [op for op in region.placements if _is_outer(op, region)]
     points = max((evaluate(value.numel, sizes) for op in outer[:1] for value in op.operands), default=0)

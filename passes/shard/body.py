@@ -1,4 +1,4 @@
-"""Building one loop: its body, and the ops around it that bring tensors to and from one dimension of rows."""
+"""Builds one loop's body, and the ops before the loop that give each split operand a single dimension of rows."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Body:
         self.graph, self.before, self.builder = graph, before, Builder(scope)
         self.inlines = inlines
         self.shards: dict[tuple[Value, Split | None], Value] = {}
-        self.operands: list[tuple[Value, int | None, Value]] = []  # outside, where it is cut, inside
+        self.operands: list[tuple[Value, int | None, Value]] = []  # (outside the loop, split dimension, inside it)
         self._helpers: dict[object, Value] = {}
 
     def add(self, op: Op, placement: Placement, operands: Sequence[tuple[Value, Split | None]]) -> list[Value]:
@@ -49,7 +49,7 @@ class Body:
         return self._operand(value, None)
 
     def start(self, split: Split) -> Value:
-        """The number of the shard's first row."""
+        """The index of the shard's first row, as a tensor."""
         if "start" not in self._helpers:
             device = next(iter(self.shards.values())).device
             numbers = self.before.trace(lambda extent: torch.arange(extent, device=device), split.extent)
@@ -71,7 +71,7 @@ class Body:
         return self.builder.emit(aten.view.default, shard, list(result.shape), result=result)
 
     def with_rows(self, value: Value, split: Split, rows: Size, *, dense: bool = False) -> Value:
-        """A value of the shape that has `rows`, laid out as `value` is."""
+        """A value like `value`, with the same order of strides, but with `rows` rows along `split`."""
         shape, layout = split.with_rows(rows), value.layout(self.graph.sizes)
         real = [dense or stride != 0 for stride in value.stride]
         strides = dense_strides([size if is_real else 1 for size, is_real in zip(shape, real, strict=True)], layout)
@@ -117,7 +117,10 @@ class Body:
         return self.shards[value, split]
 
     def _is_constant(self, op: Op) -> bool:
-        """A generated kernel computes these as it goes, which is quicker than reading them."""
+        """Whether `op` needs no operand, as `arange` does.
+
+        Generated code computes such a tensor faster than it reads it.
+        """
         if op.is_view:
             maker = self.graph.producer.get(op.args[0])
             return maker is not None and self._is_constant(maker)

@@ -1,11 +1,12 @@
-"""A 16-bit weight's gradient that is rounded once, with no float32 copy of it.
+"""Computes a 16-bit weight's gradient with one rounding, and without a float32 copy of it.
 
-Summed over shards of the batch, the gradient needs a float32 accumulator of twice its size. But one matmul over the
-whole batch can make any block of its rows. So the loop over the batch keeps the few numbers for each token that the
-wide tensors are made from, and a second loop makes those tensors again, a block of columns at a time.
+Summing the gradient over shards of the batch takes a float32 accumulator of twice its size. But one matmul over the
+whole batch gives any block of the gradient's rows, with no accumulator. That matmul needs a block of columns of the
+wide tensors. So the loop over the batch keeps each token's few statistics, and a second loop uses them to recompute the
+wide tensors, a block of columns at a time.
 
-The gradient's own memory has room for float32 sums of half its rows. The first loop can take that half, and then the
-second repeats only half of the forward.
+The gradient's own memory has room for float32 sums of half its rows. If the first loop sums that half, the second
+repeats only half of the forward.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from lowtide.proposals import Context
 aten = torch.ops.aten
 
 _TILE = 16
-# Stands for the gradient while its two loops are built, and keeps both alive.
+# A placeholder op for the gradient while its two loops are built. It reads both, so that neither is dead code.
 _JOIN = Intrinsic()
 
 
@@ -45,9 +46,9 @@ def rows_that_fit(region: Region, product: Op) -> int:
 
 
 def with_gradient_by_columns(region: Region, product: Op, early: int, context: Context) -> Graph | None:
-    """`product` is a matmul that the region would sum over its shards, and it still sums the first `early` rows.
+    """Sum only the first `early` rows of the matmul `product` over the shards, and make the rest in a second loop.
 
-    None unless one more loop can make the others.
+    Returns None if one more loop cannot make them.
     """
     wide = [(x, split) for x, split in region.operands(product) if region.flows(x, split) and region.is_wide(x)]
     if len(wide) != 1 or product.target is not aten.mm.default:
@@ -86,7 +87,7 @@ def _recipe(region: Region, factor: Value) -> Sequence[Op]:
 
 
 def _in_one_buffer(graph: Graph, join: Op, early: int, context: Context) -> Graph | None:
-    """Each loop makes all of the gradient so far. Give the first its `early` rows, and the second the rest."""
+    """Both loops still make the whole gradient. Limit the first to `early` rows, and the second to the rest."""
     sums, blocks = map(graph.base, join.args)
     first, second = graph.producer[sums], graph.producer[blocks]
     if not (isinstance(first.target, Loop) and isinstance(second.target, Loop) and second.values == (blocks,)):
@@ -119,7 +120,11 @@ def _as_float32(gradient: Tensor, rows: int) -> Tensor:
 
 
 def _round_in_place(gradient: Tensor, rows: int) -> Tensor:
-    """The sums of rows n to 2n lie where the gradient's rows 2n to 4n do, so doubling n overwrites none unread."""
+    """Round the float32 sums of the first `rows` rows to 16 bits, within the gradient's own memory.
+
+    The sums of rows n to 2n occupy the gradient's rows 2n to 4n. Going up in doubling blocks therefore overwrites only
+    sums that have been read.
+    """
     sums = _as_float32(gradient, rows)
     gradient[0] = sums[0].clone()
     for start in (1 << power for power in range((rows - 1).bit_length())):

@@ -1,4 +1,4 @@
-"""A loop's result takes the memory of an operand that dies in the loop: a head's input makes room for its gradient."""
+"""Lets a loop write a result over an operand that is not needed afterwards, such as a gradient over a head's input."""
 
 from __future__ import annotations
 
@@ -43,13 +43,17 @@ def _overwriting(graph: Graph, op: Op, ownership: Ownership) -> Op | None:
 
 
 def _is_saved(graph: Graph, value: Value, loop: Op) -> bool:
-    """A second backward would need it again."""
+    """Whether `value` crosses the cut on its way to `loop`. It must then survive, for a second backward."""
     made = graph.position[graph.producer[graph.root(value)]]
     return any(op.target is CUT for op in graph.ops[made : graph.position[loop]])
 
 
 def _is_read_first(body: Graph, operand: Value, result: Value) -> bool:
-    """Generated code does not know that the two share memory, so an op of the driver's must read the operand last."""
+    """Whether the body has finished reading `operand` before it writes `result`.
+
+    Generated code does not know that the two share memory, and may reorder them. So the last read must be an op that
+    the driver runs.
+    """
     calls = [op for op in body.ops if not op.is_view]
     reads, writes = ([at for at, op in enumerate(calls) if x in map(body.root, op.operands)] for x in (operand, result))
     last = calls[reads[-1]]

@@ -1,6 +1,6 @@
-"""Gathers and indexed writes along the split itself, such as `log_probs[arange(n), labels]`.
+"""Sharding gathers and indexed writes that index the split dimension, such as `log_probs[arange(n), labels]`.
 
-Each shard answers for the indices that fall inside it, and gives zero, or writes nothing, for the others.
+Each shard handles the indices that fall inside it. For the others, it reads zero or writes nothing.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def _index_put(body: Body, op: Op, shards: Sequence[Value], split: Split) -> Val
         if op.named["accumulate"]:
             values = torch.where(inside, values, values.new_zeros(()))
             return base.index_put(_in_shard(indices, local, split), values, accumulate=True)
-        padded = torch.cat([base, base.narrow(split.dim, 0, 1)], split.dim)  # one more row takes the other writes
+        padded = torch.cat([base, base.narrow(split.dim, 0, 1)], split.dim)  # an extra row takes the other writes
         written = padded.index_put(_in_shard(indices, torch.where(inside, local, count), split), values)
         return written.narrow(split.dim, 0, count)
 
@@ -74,7 +74,7 @@ def _index_put(body: Body, op: Op, shards: Sequence[Value], split: Split) -> Val
 
 
 def _rows(body: Body, op: Op, split: Split) -> Value:
-    """The row of the loop that each index means. Looking it up wraps a negative index, and refuses one too large."""
+    """The loop's row that each index refers to. A lookup in `arange` wraps negative indices, and raises on bad ones."""
 
     def look_up(indices: list[Tensor], sizes: list[int], extent: int) -> Tensor:
         return aten.index(torch.arange(extent, device=op.result.device).view(sizes), indices)

@@ -33,9 +33,10 @@ _COMBINE = {
     Combiner.MIN: aten.minimum.default,
     Combiner.LOG_SUM: LOG_ADD_EXP,
 }
-# Loops start with many shards, so that whatever else holds the peak up shows. The search chooses the rows afterwards.
+# A new loop starts with many small shards, so that the next largest part of the peak becomes visible to later passes.
+# The search chooses the real shard size afterwards.
 _FIRST_SHARDS = 64
-# Large, so that nothing is traced for a small count alone.
+# The example row count for tracing a body. It is large, so that tracing takes no shortcut for small sizes.
 _TRACED_ROWS = 997
 _FEW_ROWS = 4
 
@@ -47,10 +48,10 @@ def with_loops(
     short: Sequence[Value] = (),
     most_shards: int | None = None,
 ) -> Graph:
-    """The sums in `short` are kept in their own type."""
+    """Replace the region's ops with one loop for each of `stages`. The sums in `short` stay in their own type."""
     graph = region.graph
     scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
-    # The views stay, since they are the way from what a loop stored to what reads it.
+    # Keep the views, because ops outside the region read a loop's results through them.
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
     for stage in stages:
         replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, short, most_shards, scope, context)
@@ -73,7 +74,7 @@ def _reordered(graph: Graph, replacements: dict[Op, list[Op]]) -> Graph:
 class _Output:
     value: Value
     how: Split | Combiner
-    filled: Value  # what the loop gives
+    filled: Value  # the loop's own result, before it is reshaped or cast into `value`
     kind: LoopResult
 
 
@@ -114,10 +115,10 @@ def _output(body: Body, value: Value, how: Split | Combiner, most_rows: int | No
 
 
 def _accumulator_type(graph: Graph, value: Value, most_rows: int | None) -> torch.dtype | None:
-    """A running sum is rounded once per shard, so it needs more bits than eager's result to be as accurate."""
+    """The type to sum `value` in. It is usually wider than `value`, because every shard adds a rounding."""
     if is_low_precision(value):
         return torch.float32
-    # A matmul is a running sum already, of blocks of a few hundred rows.
+    # Eager's matmul also sums block by block, so summing its shards in float32 is as accurate, unless they are tiny.
     is_like_eager = graph.producer[value].target in PRODUCTS and (most_rows or _FEW_ROWS) >= _FEW_ROWS
     widens = value.dtype is torch.float32 and has_float64(value.device) and not is_like_eager
     return torch.float64 if widens else value.dtype
@@ -144,7 +145,7 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
             ops.append(call(_COMBINE[output.how], target, piece, result=target.like()))
             piece = ops[-1].result
         ops.append(call(aten.copy_.default, target, piece, result=target.like()))
-    # An accumulating matmul ends a generated segment, so it waits for as long as nothing new and wide is made.
+    # An accumulating matmul ends a segment. To keep segments long, delay it until the next wide result is made.
     ops, waiting, last = list[Op](), list[Op](), list[Op]()
     for op in computation.ops:
         if op in in_place:
@@ -154,7 +155,8 @@ def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
         if held and is_heavy(op) and computation.nbytes(op.result) >= max(held):
             ops, waiting = ops + waiting, []
         ops.append(widened.get(op, op))
-        # Nothing fuses with the copy of a matmul's result, and after the sums it may overwrite what they read.
+        # Copy a matmul's result out last. The copy fuses with nothing anyway, and once the accumulating matmuls have
+        # run, it may overwrite their operand.
         (last if in_place and op.target in PRODUCTS else ops).extend(stores.get(op, ()))
     ops += [*stores.get(None, ()), *waiting, *last]
     return without_dead_code(computation.but(inputs=(*computation.inputs, *targets), ops=ops, outputs=()))

@@ -1,10 +1,11 @@
-"""A softmax across shards in one pass instead of two.
+"""Computes a softmax across shards in one loop instead of two.
 
     sum(exp(x - c))  =  exp(logsumexp(x) - c)        for any c that is constant along the sum
 
-On the left, c is a maximum that a whole loop must find first. On the right, shards combine as they come. The logarithm
-is kept in float64, since its rounding error is the relative error of the sum. It is kept as two terms, the largest x
-and the rest, since in a row that is all a mask's `finfo.min` the first would swallow the second.
+On the left, c is a maximum, which takes a whole loop to find. On the right, each shard's part can be combined as it
+arrives. The logarithm is kept in float64, because its absolute error becomes the sum's relative error. It is kept as
+two terms, the largest x and the rest. Added together, the rest would be lost in a row that a mask has filled with
+`finfo.min`.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ aten = torch.ops.aten
 
 
 def _log_sum_exp(x: Tensor, dims: Sequence[int]) -> Tensor:
-    """The two terms, along a new last dimension."""
+    """The logarithm as two terms, the largest element and the rest, stacked along a new last dimension."""
     largest = x.amax(list(dims), keepdim=True)
     rest = (x - _finite(largest)).exp().sum(list(dims), keepdim=True).double().log()
     return torch.stack([largest.double(), rest], -1)
@@ -59,7 +60,7 @@ LOG_SUM_EXP, LOG_ADD_EXP = torch.ops.lowtide.log_sum_exp.default, torch.ops.lowt
 
 
 def with_online_sums(region: Region, context: Context) -> Graph:
-    """The same graph object if the region has no such sum."""
+    """Apply the identity to each such sum across the region's shards. Returns the same graph if there is none."""
     graph, replacements = region.graph, {}
     for op, placement in region.placements.items():
         if (

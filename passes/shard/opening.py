@@ -1,4 +1,4 @@
-"""Composite ops in terms of simpler ones, for a split that the op as a whole has no rule for."""
+"""*Opening* an op replaces it with simpler ops. This is tried when the op itself cannot be split as a region needs."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ aten = torch.ops.aten
 
 
 def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
-    """The same graph object if none of `ops` can be opened."""
+    """Open those of `ops` that can be opened. Returns `graph` itself if none can."""
     visible = set(escaping(graph))
     replacements = {}
     for op in ops:
         # A view that the user receives must stay a view.
         stays = op.is_view and any(graph.root(value) is graph.root(op.result) for value in visible)
-        # Attention and convolution kernels are far leaner whole than as their formulas.
+        # Attention and convolution would need far more memory as formulas than as single kernels.
         stays = stays or op.is_ordered or bool(op.writes) or (is_heavy(op) and not is_product(op))
         if op.target in _definitions() and not stays and (parts := _parts(op, context)):
             replacements[op] = parts
@@ -41,7 +41,7 @@ def _parts(op: Op, context: Context) -> list[Op] | None:
     if not all(value.dtype for value in (*op.operands, *op.values)):
         return None
     builder = context.builder(op.origin)
-    # One level at a time: its parts may well have rules, and they are quicker whole.
+    # Decompose one level only. The parts may be splittable already, and opening them too would slow them down.
     only = {op.target: _definitions()[op.target]}
     try:
         results = builder.trace(run, op.args, dict(op.kwargs), decompositions=only)

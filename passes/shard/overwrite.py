@@ -1,7 +1,8 @@
-"""In a GPU's loop body, the gradient of the logits takes the logits' own memory.
+"""In a GPU's loop body, lets the gradient of the logits overwrite the logits.
 
-Left alone, Inductor puts a row's reductions, its look-ups and its gradient into one kernel, which then may not write
-over its input. So the gradient is worked out anew after a fence, from the logits and from what the reductions gave.
+Inductor would fuse a row's reductions, its lookups and its gradient into one kernel, and such a kernel may not
+overwrite its input. So this puts a fence after the reductions, and computes the gradient after it, from the logits and
+the reductions' results.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def _recipe(body: Graph, maker: Op) -> list[Op]:
 
 
 def _gains(body: Graph, recipe: list[Op]) -> bool:
-    """Whether the result could replace a matmul's, were it not for other readers, all of which come before it."""
+    """Whether a fence would let the recipe's result overwrite a matmul's: all other readers of that come earlier."""
     gradient, end = recipe[-1].result, body.position[recipe[-1]]
     read = {value for op in recipe for value in op.operands if value in body.producer}
     wide = [value for value in read if body.base(value).numel == gradient.numel]
@@ -53,7 +54,7 @@ def _gains(body: Graph, recipe: list[Op]) -> bool:
 
 
 def _by_rows(body: Graph, gradient: Value) -> Graph:
-    """Lay a gradient out as a matmul lays out its result, if only matmuls read it: they take either layout."""
+    """Make `gradient` row-major like the logits, if all its readers are matmuls, which take either layout."""
     stride = dense_strides(gradient.shape)
     turns = [op for op in body.users[gradient] if op.target is aten.permute.default]
     readers = [op for value in (gradient, *(op.result for op in turns)) for op in body.users[value] if op not in turns]

@@ -1,4 +1,4 @@
-"""From the split of one of an op's tensors to the splits of all of them."""
+"""Given how one of an op's tensors is split, works out how all its other tensors must be split."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_argume
 from lowtide.passes.shard.windows import place_slice
 
 _REGROUPING = ("squeeze", "unsqueeze")
-# Candidates share most of their ops, and each asks the same about them.
+# A cache, since candidates share most of their ops and ask the same questions about them.
 _known: WeakKeyDictionary[Op, dict[tuple[int, Split], Placement | None]] = WeakKeyDictionary()
 
 
 def place(op: Op, index: int, split: Split) -> Placement | None:
-    """`index` counts through the op's tensor arguments and then its results. None if the op cannot be split so."""
+    """How `op` runs in a loop if its tensor number `index` has `split`, or None if it cannot.
+
+    `index` counts the op's tensor arguments first, and then its results.
+    """
     known = _known.setdefault(op, {})
     if (index, split) not in known:
         known[index, split] = _place(op, index, split)
@@ -71,7 +74,7 @@ def _place_by_signature(op: Op, signature: Signature, index: int, split: Split) 
 def _broadcast(
     value: Value, labels: Labels, sizes: dict[Hashable, object], signature: Signature
 ) -> tuple[Shape, Labels]:
-    """The operand's shape once it has all the split dimensions, such as a mask over time alone."""
+    """An operand's shape and labels after broadcasting over all split dimensions, as a mask over time alone needs."""
     shape, whole = value.shape, list(signature.results[0])
     if not set(sizes) <= set(labels) and list(labels) == whole[len(whole) - len(labels) :]:
         shape, labels = (1,) * (len(whole) - len(shape)) + shape, whole
@@ -87,7 +90,7 @@ def _matching(shape: Shape, labels: Sequence[Hashable], sizes: dict[Hashable, ob
 
 
 def _place_reshape(op: Op, index: int, split: Split) -> Placement | None:
-    """Each run of neighbouring split dimensions must start and end at the edges of dimensions in the other shape."""
+    """Carry a split through a reshape. Each run of adjacent split dimensions must be whole dimensions on both sides."""
     other = (op.result if index == 0 else op.args[0]).shape
     edges = [product(other[:dim]) for dim in range(len(other) + 1)]
     dims: list[int] = []

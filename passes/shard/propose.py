@@ -22,17 +22,18 @@ from lowtide.remarks import Rewrite
 
 aten = torch.ops.aten
 
-# Shares of the peak: what sharding must be able to free, and what is worth a refusal.
+# Shares of the peak. Sharding must free at least the first. A tensor above the second gets every split tried, and a
+# refusal in the report if it cannot be sharded.
 _WORTHWHILE, _NOTABLE = 0.03, 0.1
 _KINDS_TRIED, _KINDS_PROPOSED = 4, 2
-# Along a residual stream each loop would repeat all the layers before it. An op may run this often, on average.
+# How often the loops may run an op, on average. Along a residual stream, each loop would repeat all earlier layers.
 _MOST_RUNS = 4
-# The share of the peak that a loop's float32 sums must add, for ways around them to be tried.
+# If a loop's float32 accumulator takes over this share of the peak, plans without it are proposed too.
 _BURDEN = 0.01
 
 
 def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
-    """Around the kinds of tensors that hold the most at the peak."""
+    """Shard the tensors that hold the most at the peak. Tensors with equally many elements count as one kind."""
     estimate = candidate.estimate
     live = {lifetime.value: lifetime.nbytes for lifetime in estimate.live_at(estimate.peak_index)}
     kinds: Counter[object] = Counter()
@@ -49,7 +50,7 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def shard_losses(candidate: Candidate, context: Context) -> Iterator[Proposal]:
-    """Around the widest tensors between the last matmuls and the loss, whatever their size."""
+    """Shard the widest tensors between the last matmuls and the loss, however small. This serves `shard_size`."""
     graph = candidate.graph
     zone = [value for value in _loss_zone(graph) if can_seed(graph, value) and value.rank > 1]
     if zone:
@@ -58,13 +59,14 @@ def shard_losses(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def _feeds_a_loop(graph: Graph, value: Value) -> bool:
-    """Then it must exist whole, since loops do not merge."""
+    """Whether a loop reads `value`. If so it cannot be sharded, because two loops cannot be merged."""
     return any(
         isinstance(op.target, Loop) or (op.is_view and _feeds_a_loop(graph, op.result)) for op in graph.users[value]
     )
 
 
 def _loss_zone(graph: Graph) -> list[Value]:
+    """The values between the last matmuls and the loss, in the graph's order."""
     cut = cut_of(graph)
     stored = [value for op in graph.ops if op.writes for value in op.operands]  # as in `total += loss`
     outputs = cut.operands if cut else [*graph.returned, *stored]
@@ -83,7 +85,7 @@ def _proposals(
 ) -> Iterator[Proposal]:
     graph, peak = candidate.graph, candidate.estimate.peak
     seed = _unsliced(graph, kind[0])
-    # A second axis costs more passes. It pays where a wider accumulator, or the lowest peak, is at stake.
+    # Splitting along a second axis takes more loops. Try it only under a budget, or to avoid a float32 accumulator.
     thorough = not forced and (context.options.budget is not None or any(map(is_low_precision, graph.inputs)))
     attempts: list[Attempt] = []
     largest_input = max(map(graph.nbytes, graph.inputs), default=0)
@@ -103,7 +105,7 @@ def _proposals(
 
 
 def _unsliced(graph: Graph, seed: Value) -> Value:
-    """A loop over shifted logits runs over the rows from before the shift."""
+    """If `seed` comes from a slice such as `logits[:, :-1]`, the unsliced tensor, whose rows the loop runs over."""
     value = seed
     while (op := graph.producer.get(value)) and op.operands and not is_heavy(op):
         value = max(op.operands, key=lambda operand: evaluate(operand.numel, graph.sizes))
@@ -129,7 +131,7 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
 def _accumulators(
     attempt: Attempt, seed: Value, peak: int, context: Context, more: list[Rewrite]
 ) -> Iterator[Proposal]:
-    """With float32 sums. Where those are a burden, also without them."""
+    """Propose the loops with float32 accumulators. If those take much memory, also propose plans that avoid them."""
     region, count = attempt.region, len(attempt.stages)
     along = " and ".join(map(str, region.split.dims))
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
@@ -139,7 +141,8 @@ def _accumulators(
     widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > _BURDEN * peak]
     if len(widened) == 1:
         (product,), half = widened, rows_that_fit(region, widened[0])
-        # With very many shards, reading and writing the sums takes longer than making all the columns again.
+        # Under a budget, also leave every row to the second loop. With very many shards, that is quicker than reading
+        # and writing the float32 sums for each.
         for early in {half} if context.options.budget is None else sorted({half, 0}):
             if graph := with_gradient_by_columns(region, product, early, context):
                 made = f"{'half of ' * bool(early)}{product.result.describe(graph.sizes)}"

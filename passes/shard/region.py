@@ -1,4 +1,4 @@
-"""Growing a region: all that must run inside loops for some wide tensors never to exist whole."""
+"""Grows a region: all the ops that must run in loops so that some wide tensors never exist whole."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from lowtide.passes.shard.split import Placement, Split, tensor_arguments
 
 
 class Region:
-    """`placements` are its ops, and `splits` the values that they make a shard at a time.
+    """The ops to shard, found by following wide values outward from `seeds`.
 
-    A value is wide if it has over `narrow` elements. `obstacles` are the ops outside that make or read a wide value.
+    `placements` says how each op runs in a loop, and `splits` how each of their results is split. A value is wide if it
+    has over `narrow` elements. `obstacles` are the ops that make or read a wide value but could not be included.
     """
 
     def __init__(self, graph: Graph, seeds: Sequence[Value], split: Split, narrow: float) -> None:
@@ -42,7 +43,7 @@ class Region:
         return zip(tensor_arguments(op), self.placements[op].operands, strict=True)
 
     def flows(self, value: Value, split: Split | None) -> bool:
-        """Whether a reader that needs `value` split so can take it straight from the op that makes it."""
+        """Whether `value` is made with this `split`, so that a reader in the same loop can take each shard directly."""
         return split is not None and self.splits.get(value) == split
 
     def _grow(self, seed: Value, split: Split) -> None:
@@ -61,7 +62,10 @@ class Region:
                         self.obstacles.setdefault(op, value)
 
     def _pass_over_what_obstacles_hide(self) -> None:
-        """A square tensor beyond an obstacle may be transposed, and its shape alone cannot tell."""
+        """Do not grow from wide tensors beyond an obstacle.
+
+        A square one may be transposed, and its shape cannot tell.
+        """
         pending = [op for op in self.obstacles if op not in self.placements and op.target is not CUT]
         while pending:
             for value in (*(op := pending.pop()).operands, *op.values):
@@ -71,7 +75,7 @@ class Region:
 
     def _include(self, op: Op, value: Value, split: Split) -> bool:
         graph = self.graph
-        # In a loop the op would run at another time, when an accumulator or a forward's buffer holds something else.
+        # In a loop the op would run at another time, so it must not touch memory that is overwritten meanwhile.
         if any(graph.root(x) in graph.written for x in op.values) or self._changing & set(map(graph.root, op.operands)):
             return False
         placement = place(op, [*tensor_arguments(op), *op.values].index(value), split)
@@ -89,7 +93,7 @@ class Region:
                 yield value, split
 
     def _add_row_wise_links(self) -> None:
-        """Take in the cheap ops that lead from the region back into it, such as the log of each row's sum."""
+        """Include the cheap ops that lead out of the region and back into it, such as the log of each row's sum."""
         graph, core = self.graph, set(self.placements)
         leads_back = graph.ancestors(value for op in core for value in op.operands)
         links = []

@@ -1,4 +1,4 @@
-"""Bringing a tensor's split dimensions into the one that a loop cuts, and back. Both are views where strides allow."""
+"""Merges a tensor's split dimensions into one dimension of rows, and back. Both are views if the strides allow."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def into_rows(builder: Builder, value: Value, split: Split) -> Value:
     def merge(tensor: Tensor, shape: list[int], window: list[int] | None, extent: int) -> Tensor:
         tensor = tensor.expand(shape).movedim(split.dims, front)
         rest = tensor.shape[len(front) :]
-        if window:  # the missing rows repeat their neighbours, so that they are valid labels and indices too
+        if window:  # fill the missing rows from their neighbours, so that they hold valid labels and indices
             outer, length, inner, start, size = window
             nearest = (torch.arange(length, device=tensor.device) - start).clamp(0, size - 1)
             tensor = tensor.reshape(outer, size, inner, *rest).index_select(1, nearest)

@@ -1,8 +1,8 @@
-"""Which of a loop's matmuls may be summed over its shards in their own 16-bit type, with no float32 copy of a weight.
+"""Chooses the matmuls that may be summed over shards in their own 16-bit type, with no float32 accumulator.
 
-cuBLAS does the same within one matmul, unless the user forbids it. Each shard rounds the sum so far, so there must be
-few shards, and the loss must not set them against each other. The data still can, and then the result misses the
-comparison with eager. That is why the user has to ask for it.
+cuBLAS does the same within one matmul, unless the user forbids it. Each shard rounds the running sum, so there must be
+few shards, and the loss must not make their contributions cancel. The data can still make them cancel, and the result
+then fails the comparison with eager. That is why the user has to ask for this rule.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def short_sums(region: Region, stages: Sequence[Stage]) -> list[Value]:
     graph, (stage, *later) = region.graph, stages
     sums = [op.result for op in stage.ops if op.target in PRODUCTS and Combiner.SUM in region.placements[op].results]
     sums = [value for value in sums if value in stage.stored and _is_allowed(value) and _stays_short(graph, value)]
-    # A second loop, like a weight for each row, can push some rows up and others down, as a preference loss does.
+    # With a second loop or a weight for each row, the rows' gradients may cancel, as in a preference loss.
     return sums if sums and not later and not _weighs_its_rows(region, stage) else []
 
 
@@ -41,12 +41,12 @@ def _is_allowed(value: Value) -> bool:
 
 
 def _stays_short(graph: Graph, gradient: Value) -> bool:
-    """Under autocast the weight is float32, and its gradient is judged by that type's rounding."""
+    """Whether the weight is 16-bit too. Under autocast it is float32, and its gradient needs float32's accuracy."""
     return {value.dtype for value in graph.inputs if value.numel == gradient.numel} == {gradient.dtype}
 
 
 def _weighs_its_rows(region: Region, stage: Stage) -> bool:
-    """Whether anything but the matmuls' factors brings real numbers from the caller into each row."""
+    """Whether the caller gives each row a floating-point weight, such as an advantage. Matmul factors do not count."""
     graph = region.graph
     read = [(op, value, split) for op in stage.ops for value, split in region.operands(op)]
     by_row = [x for op, x, split in read if split and not is_product(op) and not region.flows(x, split)]

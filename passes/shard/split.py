@@ -1,4 +1,4 @@
-"""The vocabulary of sharding: how a tensor is cut into rows, and what an op makes of such tensors."""
+"""The types of sharding: how a tensor is split into rows, and how an op runs on split tensors."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Window:
-    """Seen as [outer, length, inner], the loop's rows of which a tensor has only `size` from `start` in the middle.
+    """The part of a loop's rows that a sliced tensor has, as `logits[:, :-1]` does.
 
-    That is what `logits[:, :-1]` leaves. The loop computes the other rows too, and discards them.
+    With the loop's rows viewed as [outer, length, inner], the tensor has `[:, start : start + size, :]`. The loop
+    computes the other rows too, and discards them.
     """
 
     outer: Size
@@ -30,10 +31,10 @@ class Window:
 
 @dataclass(frozen=True)
 class Split:
-    """Dimensions of a tensor that are cut as one, the slowest first, such as batch and time.
+    """Dimensions of a tensor that are split as one, such as batch and time. `dims` lists the outermost first.
 
-    `shape` is the tensor's own, or one that it is broadcast to first. A shard keeps its rank: the last of `dims`
-    holds the rows, and the others become 1.
+    `shape` is the tensor's own, or one that it is broadcast to first. A shard keeps the tensor's rank: the last of
+    `dims` holds its rows, and the others have size 1.
     """
 
     shape: Shape
@@ -70,9 +71,11 @@ class Combiner(enum.Enum):
 
 @dataclass(frozen=True)
 class Placement:
-    """An op inside a loop. It has a split, or None for the whole, for each entry of `tensor_arguments`.
+    """How an op runs inside a loop.
 
-    `emit` makes the shard's results from the operands' shards, where that takes more than the op itself.
+    `operands` has a split for each entry of `tensor_arguments`, or None if it is read whole. Each result is either
+    split or combined across shards. `emit` builds the ops for one shard, if calling the op itself on the shards is not
+    enough.
     """
 
     operands: tuple[Split | None, ...]
@@ -81,5 +84,5 @@ class Placement:
 
 
 def tensor_arguments(op: Op) -> list[Value]:
-    """With repeats, since `x @ x.T` needs `x` in two ways."""
+    """The op's tensor arguments, with repeats, because `x @ x.T` needs `x` split in two ways."""
     return [leaf for leaf in leaves((op.args, dict(op.kwargs))) if isinstance(leaf, Value)]

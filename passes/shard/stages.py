@@ -1,7 +1,8 @@
-"""Dividing a region into loops.
+"""Divides a region into loops.
 
-An op needs a later loop than whatever it reads whole: a sum over all rows, the gradient from backward, the result of an
-op outside. Between loops, narrow values are stored and wide ones are computed again.
+If an op reads a value whole, it must be in a later loop than the ops that make that value. Examples are a sum over all
+rows, a tangent, and the result of an op outside the region. Between loops, narrow values are stored and wide ones are
+computed again.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def stages_of(region: Region) -> list[Stage]:
 
 
 def _repeats(region: Region, value: Value, reader: Op) -> bool:
-    """Whether a later loop computes `value` again."""
+    """Whether a later loop computes `value` again, instead of reading a stored copy."""
     return region.is_wide(value) and not compares_bits(region.graph.producer[value]) and not compares_bits(reader)
 
 

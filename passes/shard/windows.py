@@ -1,4 +1,4 @@
-"""Slices along the split itself, as shifted labels make them. The loop keeps all rows and ignores the ones cut off."""
+"""Slices of a split dimension, as with shifted labels. The loop runs over all rows, and ignores those sliced off."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The streamed order: what the terms share, then each term with its additions into the accumulators, then the rest."""
+"""Puts the ops in streamed order: first what the terms share, then one term at a time, and then the rest."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ aten = torch.ops.aten
 
 
 def streamed(terms: Terms, *, eagerly: bool) -> Graph:
-    """With `eagerly`, each gradient is added as soon as it is made; otherwise a term is one generated segment."""
+    """Reorder the graph so that each term adds its gradients into the accumulators before the next term starts.
+
+    With `eagerly`, each gradient is added as soon as it is made. Otherwise the additions come at the term's end, so
+    that the term can be one segment.
+    """
     graph = terms.graph
     rank = {term: index for index, term in enumerate(terms.members)}
     replacements: dict[Op, list[Op]] = {}
@@ -34,7 +38,8 @@ def streamed(terms: Terms, *, eagerly: bool) -> Graph:
     fences = [fence() for _ in range(len(rank) + 1)]
     wish = [*_shared(terms, rank), *starts, fences[0]]
     for ops, end in zip(terms.members.values(), fences[1:], strict=True):
-        # Arithmetic on scalars waits, unless the term needs it: that is where terms differ, by their weights.
+        # Terms often differ only in scalar arithmetic, such as their weights. Leave it for later, unless the term needs
+        # it, so that the terms can share compiled code.
         ops = [op for op in ops if not _is_scalar(op)]
         added = [additions.get(op, []) for op in ops]
         if eagerly:
@@ -52,7 +57,7 @@ def _turn(terms: Terms, rank: dict[int, int], value: Value) -> tuple[int, int]:
 
 
 def _accumulation(total: Value, parts: list[Value], graph: Graph) -> list[Op]:
-    """Starting from zeros makes the first term the same as the others, so that they all share one body."""
+    """Add `parts` into `total` in place. It starts from zeros, so that the first term's code equals the others'."""
     stride = dense_strides(total.shape, total.layout(graph.sizes))
     options = {"dtype": total.dtype, "device": total.device}
     ops = [

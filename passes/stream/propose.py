@@ -1,4 +1,4 @@
-"""The streaming pass: find independent terms, free their backwards from the end of the forward, and reorder."""
+"""The streaming pass: find independent terms, let each one's backward start early, and reorder the ops."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from lowtide.remarks import Rewrite
 _JOINS_TRIED = 4
 # The terms count as coupled if this share of what they hold must wait for the end of the forward.
 _STILL_WAITING = 0.4
-# Shares of the peak: what all terms but the largest must hold, and the gradients that are worth more segments.
+# Shares of the peak. The terms other than the largest must hold the first for streaming to pay. If the accumulators
+# exceed the second, adding each gradient at once is also tried, although it makes more segments.
 _WORTHWHILE, _LARGE_GRADIENTS = 0.05, 0.1
 
 
@@ -56,7 +57,10 @@ def _proposals(terms: Terms, ends: Sequence[Value], deferred: bool, context: Con
 
 
 def _without_waiting(terms: Terms, ends: Sequence[Value], context: Context) -> tuple[Terms, bool]:
-    """Defer the loss's gradient, and then any one late number that every term still waits for, such as a divisor."""
+    """Apply `defer_scale`, so that a term's backward need not wait for the other terms. Also says whether it applied.
+
+    It defers the loss's tangent first, and then one more scalar that every term waits for, such as a divisor.
+    """
     deferred = False
     for find in (lambda terms: loss_tangent(terms.graph), _common_scalar):
         graph = terms.graph
@@ -71,7 +75,10 @@ def _without_waiting(terms: Terms, ends: Sequence[Value], context: Context) -> t
 
 
 def _with_other_terms_last(graph: Graph, scale: Value) -> Graph:
-    """A sum is proportional to `scale` only up to its first term that is not, such as a regulariser's gradient."""
+    """Reorder each sum so that the addends that depend on `scale` come first.
+
+    `defer_scale` can follow a sum only up to the first addend that does not, such as a regulariser's gradient.
+    """
     scaled = {scale}
     for op in graph.ops:
         if any(value in scaled for value in op.operands):
@@ -95,7 +102,7 @@ def _blocked(terms: Terms) -> list[Op]:
 
 
 def _are_gradients(terms: Terms, ends: Sequence[Value]) -> bool:
-    """As are the terms of a global norm: what waits for them is an update, which is the scheduler's to explain."""
+    """Whether the terms come from gradients, as those of a global norm do. `schedule` reports that wait instead."""
     follow_backward = any(op.origin.backward for op in terms.graph.ancestors(ends[:1]))
     return follow_backward and not any(op.origin.backward for op in _blocked(terms))
 

@@ -14,12 +14,12 @@ from lowtide.graph.simplify import escaping
 
 aten = torch.ops.aten
 
-# What depends on several terms, or on the gradient that backward is given.
+# Marks an op that has to wait for the end of forward: it depends on several terms, or on a tangent.
 LATE = -1
 
 
 def joins(graph: Graph) -> list[list[Value]]:
-    """The operands of each sum or concatenation near the graph's results, the longest list first."""
+    """Possible lists of terms: the operands of each sum or concatenation near the results, the longest list first."""
     pending = [*escaping(graph), *(value for op in graph.ops if op.writes for value in op.operands)]
     near: set[Op] = set()
     while pending:
@@ -55,7 +55,10 @@ def _is_partial_sum(graph: Graph, value: Value) -> bool:
 
 
 class Terms:
-    """`term` gives each op's term, or LATE. An op that depends on no term is not in it."""
+    """Assigns ops to terms. `ends` are the values that are summed.
+
+    `term` maps an op to its term's number, or to LATE. An op that depends on no term has no entry.
+    """
 
     def __init__(self, graph: Graph, ends: Sequence[Value]) -> None:
         self.graph = graph
@@ -73,7 +76,7 @@ class Terms:
 
     @cached_property
     def members(self) -> dict[int, list[Op]]:
-        """In the order in which the terms start."""
+        """Each term's ops, with the terms in the order in which they start."""
         members: dict[int, list[Op]] = {}
         for op, term in self.term.items():
             if term != LATE and not op.is_view:
@@ -103,7 +106,7 @@ def reach(graph: Graph, marks: dict[Op, int]) -> dict[Op, int]:
 
 
 def _groups(masks: Sequence[int], count: int) -> list[int]:
-    """For each end, the ends in its term: a mini-batch's main and auxiliary losses share their matmuls."""
+    """For each end, a bit mask of the ends in its term. Ends that share a matmul, like two losses of a batch, merge."""
     groups = [1 << bit for bit in range(count)]
     for mask in dict.fromkeys(masks):
         if 1 < mask.bit_count() <= count // 2:
@@ -120,7 +123,10 @@ def _bits(mask: int) -> Iterator[int]:
 
 
 def _data(op: Op) -> Sequence[Value]:
-    """BatchNorm hands its running statistics from one mini-batch to the next, and that couples nothing in training."""
+    """The operands that `op`'s result depends on.
+
+    That leaves out BatchNorm's running statistics in training. They pass from term to term, but do not couple them.
+    """
     if "batch_norm" not in op.name or not op.named.get("training", op.named.get("train")):
         return op.operands
     return [x for x in op.operands if x is not op.named.get("running_mean") and x is not op.named.get("running_var")]

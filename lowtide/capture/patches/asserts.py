@@ -30,7 +30,7 @@ _CHECKS = (torch._assert, torch._check, torch._check_value, torch._check_index, 
 
 @dataclass
 class _Asserts:
-    """Those that follow an update and at which the graph could end, in order."""
+    """The asserts that follow an update and at which the graph could end, in order."""
 
     nodes: list[Node] = field(default_factory=list)
 
@@ -72,7 +72,7 @@ def _call_function(call: Any, tx: Any, callee: Any, args: Arguments, kwargs: Key
 
 @intercepts(OutputGraph, "compile_subgraph")
 def _end_before_checking_updates(finish: Any, output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """Writes wait for checks, so a check on the new weights would have all of them held beside the old."""
+    """End the graph before an assert on the new weights. Writes wait for checks, so old and new would both be held."""
     if asserts := notes(output, _Asserts).nodes:
         after_updates: set[Node] = set()
         for node in output.graph.nodes:

@@ -26,8 +26,8 @@ def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwarg
     for argument in tx.output.graphargs:
         if argument.is_tensor and getattr(argument.example, "requires_grad", False):
             _require_plain_leaf(argument.example, argument.source)
-    # Dynamo is about to mark each pending gradient as "found at p.grad", for whoever else holds it too. All of its
-    # `None`s are one object.
+    # Dynamo is about to record each pending gradient as living at `p.grad`, which affects everything that shares its
+    # variable. All of Dynamo's `None`s share one. So give each gradient a variable of its own.
     for variable, changes in tx.output.side_effects.store_attr_mutations.items():
         if isinstance(variable, TensorVariable) and "grad" in changes:
             pending = changes["grad"].realize()
@@ -41,7 +41,7 @@ def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwarg
 
 
 def _require_plain_leaf(tensor: Any, source: Any) -> None:
-    if not tensor.is_leaf:  # if the graph has no leaf either, Dynamo would skip the backward without a word
+    if not tensor.is_leaf:  # if the graph also has no leaf, Dynamo would silently skip the backward
         end_graph("backward() goes on into code before this graph", "Remove the graph break before it.")
     if not isinstance(tensor, nn.Parameter):
         install_guard(AttrSource(source, "grad_fn").make_guard(GuardBuilder.NONE_MATCH))

@@ -1,4 +1,4 @@
-"""Operator calls that would freeze a changing number or tie all parameters together, spelled out."""
+"""Expands operator calls that would make a changing number a constant, or make all parameters wait for each other."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _operator_call(tx: Any, function: Any, args: Arguments, kwargs: Keywords) ->
 
 
 def _scaled_call(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
-    """Spell out `a.add_(b, alpha=s)` and its kin when `s` is not a constant, which ATen requires of it."""
+    """Expand `a.add_(b, alpha=s)` and the like into plain arithmetic if `s` varies, since `alpha` must be a constant."""
     if (formula := stand_ins.SCALED.get(name.removesuffix("_"))) is None:
         return None
     try:
@@ -60,7 +60,7 @@ def _scaled_call(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> Varia
 
 
 def _unrolled(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
-    """One call per tensor: a single call on all of them would make every update wait for every gradient."""
+    """Expand a foreach call into one call per tensor. Otherwise every update would wait for every gradient."""
     base, suffix = name.removesuffix("_"), "_" * name.endswith("_")
     if base in ("addcmul", "addcdiv") and len(args) == 4:
         if isinstance(args[3], TensorVariable):  # one scale per tensor, packed

@@ -1,7 +1,7 @@
-"""Updates through `p.data`, turned into plain writes to `p`.
+"""Turns updates through `p.data` into plain writes to `p`.
 
-`p.data = new` gives `p` another storage while the caller still holds the first. A write to the old one is the same
-if the graph makes no later use of either, and if no other tensor shares it, which is checked before every run.
+`p.data = new` gives `p` a second storage while the caller still holds the first. Writing into the first is equivalent
+if the graph uses neither afterwards, and no other tensor shares it. The sharing is checked before every run.
 """
 
 from __future__ import annotations
@@ -76,7 +76,8 @@ def _writes_to(user: Node, target: Node) -> bool:
 
 
 def _assigns_data(node: Node) -> bool:
-    if node.target is Tensor.set_:  # before torch 2.14; unlike the user's own set_(), it takes back the version
+    # Before torch 2.14 the assignment is traced as `set_()`. Unlike the user's own, it then resets the version.
+    if node.target is Tensor.set_:
         return any("version" in user.name for user in node.users)
     return getattr(node.target, "__name__", None) == "shallow_copy_data_"
 

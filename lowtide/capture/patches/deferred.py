@@ -19,10 +19,11 @@ class _Calls:
 
 
 class _Trigger:
-    """Assigning to `calls` makes them.
+    """Assigning to `calls` runs those calls.
 
-    As one of the frame's assignments, it comes after the frame has loaded every value that it returns or stores, which
-    the calls could change. As the last to be traced, it is the first to be applied.
+    Dynamo replays a frame's assignments after the graph, once it has loaded every value that the frame returns or
+    stores, so the calls cannot change those values. This assignment is traced last, which makes it the first to be
+    replayed.
     """
 
     @torch.compiler.disable

@@ -1,7 +1,7 @@
-"""The frames that Dynamo gives up without telling any backend.
+"""Detects the frames that Dynamo gives up on, which it does without telling any backend.
 
-It cannot resume inside a loop, a `try` block or most `with` blocks, so after a graph break there it runs the function
-eagerly. It does the same for good once it has compiled a function too often.
+Dynamo cannot resume inside a loop, a `try` block or most `with` blocks, so after a graph break there it runs the whole
+function eagerly. It also does so, permanently, once it has compiled a function too often.
 """
 
 from __future__ import annotations
@@ -28,18 +28,19 @@ _skipped = ExactWeakKeyDictionary()
 
 
 class _LimitError(Exception):
-    """Carries the number of compilations out of Dynamo's."""
+    """Raised inside Dynamo at its recompile limit, to carry the number of compilations out."""
 
 
 @dataclass
 class _Trace:
-    own_nodes: list[Any] = field(default_factory=list)  # those that no function of the user's but the frame made
+    # those made by this frame itself, not by a user's function that it calls
+    own_nodes: list[Any] = field(default_factory=list)
     in_loop: bool = False
 
 
 @dataclass
 class _Conversion:
-    """Of the frame that Dynamo is working on. With `fullgraph` there is none, and the limit is an error already."""
+    """Notes on the frame that Dynamo is compiling. Under `fullgraph` there are none: the limit raises anyway."""
 
     causes: list[str] = field(default_factory=list)
     failed_under_handler: bool = False
@@ -75,7 +76,7 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
 
 
 def _as_written() -> ConvertFrameReturn:
-    """For this call only. A mark on the code would hold for every other callable too, and tell none of them."""
+    """Skip the frame for this call only. Marking its code would silently affect every other callable too."""
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY), apply_to_code=False)
 
 

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Reach(IntEnum):
-    """Which wrappers act: a module needs only those that keep a traced `backward()` right."""
+    """Which wrappers are active. Compiling a module needs only those that keep a traced `backward()` right."""
 
     NONE, BACKWARD, STEPS = range(3)
 
@@ -69,7 +69,7 @@ def tracing_steps(*, offload: bool = False) -> Iterator[None]:
 
 
 def after_the_call(cleanup: Callable[[], None]) -> None:
-    """Run it when the call that is being traced has returned or raised."""
+    """Run `cleanup` when the call that is being traced has returned or raised."""
     _thread.cleanups.callback(cleanup)
 
 
@@ -89,7 +89,7 @@ def tracing_backward(fallbacks: Fallbacks) -> Iterator[None]:
 
 
 def fallbacks() -> Fallbacks:
-    """Those of the innermost compiled callable that is running."""
+    """The `Fallbacks` of the innermost compiled callable that is running."""
     return _thread.fallbacks
 
 
@@ -98,7 +98,10 @@ def wants_offload() -> bool:
 
 
 def breaks_as_asked() -> AbstractContextManager[Any]:
-    """Dynamo's switch is the whole process's, so it is set only while this thread has its turn to compile."""
+    """Make graph breaks errors if `as_one_graph` is active.
+
+    Dynamo's switch is process-wide, so it is set only while this thread holds the compile lock.
+    """
     return error_on_graph_break(True) if _thread.is_whole else nullcontext()
 
 

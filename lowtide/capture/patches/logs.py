@@ -1,6 +1,7 @@
-"""Containers that grow with every call. Dynamo guards on a container's length, so it would compile for each.
+"""Handles logs, which are containers that grow with every call. Dynamo would recompile for each new length.
 
-`history.append(x)` is deferred, without a look at the list. Any other use of a log that keeps growing ends the graph.
+`history.append(x)` is run after the graph, so Dynamo never looks at the list. Any other use of a growing log ends the
+graph.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ from lowtide.capture.patches.intercept import (
 
 _CONTAINERS = (list, tuple, set, deque, dict, defaultdict, OrderedDict, itertools.count)
 _ADDERS = {(list, "append"), (deque, "append"), (deque, "appendleft"), (set, "add")}
-# A container may well fill up once, as the first call sets things up.
+# A container counts as a log after growing this often in a row. Growing once may just be the first call's setup.
 _GROWTHS_OF_A_LOG = 2
 
 
@@ -79,7 +80,7 @@ def _load_adder(load: Any, tx: Any, name: str) -> None:
 
 @intercepts(ConstDictVariable, "__contains__", Reach.BACKWARD)
 def _contains(contains: Any, mapping: Any, key: Any) -> bool:
-    """Dynamo would look into the value, as for each `metrics["loss"]` of a `defaultdict`."""
+    """Answer `key in mapping` without making Dynamo inspect the value, which may be a log in a `defaultdict`."""
     is_name = type(python_object(key)) is str
     return (is_name and _is_unseen(mapping.maybe_getitem_const(key))) or contains(mapping, key)
 
@@ -145,7 +146,10 @@ def _are_sizes(value: Any) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    """A longer list of mini-batches, or more optimizer state, is part of the computation and worth a compilation."""
+    """Whether `value` holds only scalars and strings.
+
+    A growing list of mini-batches is not a log, and must recompile.
+    """
     if is_dataclass(value) or isinstance(value, dict):
         return all(map(_is_record, (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()))
     if isinstance(value, list | tuple | set | deque):

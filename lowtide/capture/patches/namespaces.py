@@ -1,8 +1,9 @@
-"""Python state that has more than one name.
+"""Keeps Python state consistent when it can be reached in more than one way.
 
-Dynamo notes a change on the variable that it went through, and applies it after the graph. Another variable for the
-same namespace still reads the old value: an object with the same `__dict__`, that dict itself or a view of it, an
-instance of a class that has changed. Between objects of one class the change is passed on. Elsewhere the graph ends.
+Dynamo records a change on the variable that the code used, and applies it after the graph. Another variable for the
+same namespace would still read the old value. That could be an object with the same `__dict__`, the dict itself or a
+view of it, or an instance of a changed class. Between objects of one class, the change is copied across. In the other
+cases the graph ends.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 class _Namespaces:
     """A namespace is the id of a dict, or of a class."""
 
-    writers: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))  # the last, of each name
+    # for each name, the variable that wrote it last
+    writers: dict[int, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     dicts: set[int] = field(default_factory=set)  # those that are traced as dicts
     viewed: set[int] = field(default_factory=set)
     is_stale: bool = False
@@ -141,7 +143,7 @@ def _is_changed_dict(output: Any, space: int) -> bool:
 
 
 def _namespaces(output: Any, variable: Any) -> list[int]:
-    """Where its attributes are written, and then where else they are looked up."""
+    """The namespace in which `variable`'s attributes are written, followed by the others that lookups search."""
     if type(variable) is NewGlobalVariable:
         return [id(output.global_scope)]
     value = python_object(variable)
@@ -160,7 +162,7 @@ def _dict_of(value: Any) -> dict[str, Any] | None:
 
 @intercepts(OutputGraph, "compile_subgraph", Reach.BACKWARD)
 def _guard_sharing_of_arguments(finish: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    """Arguments that are apart in this call may share their state in the next, and the reverse."""
+    """Guard on which arguments share their state, because that may differ in the next call."""
     effects = output.side_effects
     tracked = [(value, effects.id_to_variable.get(id(value))) for value in effects.keepalive]
     arguments = [(value, variable) for value, variable in tracked if _is_argument(variable)]

@@ -1,4 +1,4 @@
-"""A stock optimizer's state, created while its first step is traced, so that the first step's graph serves them all."""
+"""Creates a stock optimizer's state while its first step is traced, so that one graph serves every step."""
 
 from __future__ import annotations
 

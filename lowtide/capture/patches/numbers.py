@@ -41,7 +41,8 @@ def _remember_optimizer(wrap: Any, builder: Any, value: Any) -> VariableTracker:
 
 @intercepts(builders, "is_int_specialization_case")
 def _global_counters_may_vary(is_constant: Any, value: int, source: Any) -> bool:
-    # Dynamo holds every integer reached through a global constant, so a step counter would recompile for ever.
+    # Dynamo treats every integer that is reached through a global as a constant. A step counter would recompile
+    # forever.
     kind = source.guard_source
     in_module = kind.is_specialized_nn_module() or kind.is_unspecialized_nn_module()
     return is_constant(value, source) and (kind.is_local() or in_module or "__defaults__" in source.name)
@@ -57,7 +58,7 @@ def _note_counter(store: Any, effects: Any, owner: Any, name: str, value: Any, *
 
 @intercepts(VariableBuilder, "wrap_literal", Reach.BACKWARD)
 def _wrap_counter(wrap: Any, builder: Any, value: Any) -> VariableTracker:
-    """Dynamo holds a module's integers constant, which suits its sizes but not one that the code itself changes."""
+    """Make an integer attribute an input if traced code changes it. Dynamo treats a module's integers as constants."""
     names = notes(fallbacks(), _Counters).names
     if names and type(value) is int and re.findall(r"\w+", builder.source.name)[-1] in names:
         return builder.wrap_symint(value, dynamism=DimDynamic.DYNAMIC)

@@ -1,4 +1,4 @@
-"""A `.grad` that the frame replaces unread is freed when eager frees it, not with the other changes after the graph."""
+"""Frees a `.grad` that the frame replaces without reading it as early as eager does, not after the graph."""
 
 from __future__ import annotations
 

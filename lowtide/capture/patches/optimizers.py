@@ -1,4 +1,4 @@
-"""An optimizer traced as the plain Python that it is, without the wrappers in which torch ends the graph on purpose."""
+"""Traces an optimizer as plain Python, bypassing the wrappers in which torch deliberately breaks the graph."""
 
 from __future__ import annotations
 
@@ -50,7 +50,8 @@ def _wrap(wrap: Any, builder: Any, value: Any) -> VariableTracker:
 
 @intercepts(guards, "match_on_id_for_tensor")
 def _gradients_are_new_each_step(by_identity: Any, guard: Any) -> bool:
-    # A parameter that is first met as a key of the state is guarded by identity, and so would its gradient be.
+    # Dynamo guards by identity on a parameter that it first meets as a key of the state. It would do the same for the
+    # gradient, which is a new tensor at each step.
     return by_identity(guard) and not guard.name.endswith(".grad")
 
 
@@ -95,7 +96,7 @@ def _hooked_step(tx: Any, step: Any, args: Arguments, kwargs: Keywords) -> Varia
 
 
 def _watched_step(tx: Any, callee: Any, wrapper: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
-    """A scheduler replaces its optimizer's `step` with a closure that notes the call."""
+    """Trace through the closure that a scheduler puts in place of its optimizer's `step` to note each call."""
     optimizer = inspect.getclosurevars(wrapper).nonlocals["opt_ref"]()
     install_guard(callee.source.make_guard(GuardBuilder.ID_MATCH))
     owner = tx.output.side_effects.id_to_variable.get(id(optimizer)) or held(tx, optimizer)
@@ -107,7 +108,7 @@ def _stock_update(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> 
 
     Eager takes its bias corrections from a Python float. In float32, `1 - 0.999 ** step` keeps four digits.
     """
-    # These two branch on a tensor, where their capturable forms select.
+    # RAdam and ASGD branch on a tensor, but their capturable forms use `where` instead.
     choices = {"foreach": False, "fused": False, "capturable": function.__name__ in ("radam", "asgd")}
     call = inspect.signature(function).bind(*args, **kwargs)
     for name in choices.keys() & call.signature.parameters.keys():

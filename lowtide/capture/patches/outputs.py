@@ -88,7 +88,7 @@ def _finish_graph(finish: Any, output: Any, tx: Any, results: list[Any], root: A
 
 
 def _is_spent(output: Any, result: Any) -> bool:
-    """Has a backward already freed all that this result's own backward would start with?"""
+    """Whether a traced backward has already consumed part of the autograd graph behind `result`."""
     if not isinstance(result, TensorVariable) or not output.autograd_grad_consumed_grad_fns:
         return False
     value = result.as_proxy().node.meta["example_value"]

@@ -1,8 +1,8 @@
-"""`state["m"] = new`, turned into a write to the old buffer.
+"""Turns `state["m"] = new` into a write to the old buffer.
 
-As written, it makes the graph return a second tensor while the caller still holds the first. The write is legal
-when nobody else can see the old buffer. What the graph and its frame can see is checked here, once; other holders
-are counted before every run, and get to keep the old tensor while the graph writes to a copy.
+As written, the graph would return a second tensor while the caller still holds the first. The write is legal if nobody
+else can see the old buffer. This module checks the graph and its frame, once. Other holders are counted before every
+run. If there are any, they keep the old tensor and the graph writes to a copy.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
-"""When a graph raises before its first write, its frame runs again as written.
+"""If a graph raises before its first write, runs its frame again uncompiled.
 
-Dynamo applies a frame's Python-side changes after the graph, and leaves out its handlers. So an error would find
-none of the changes that precede it, and no `except` or `finally`. A graph runs its checks before it changes anything,
-which lets the original code start over, and stop where and how eager does.
+Dynamo applies a frame's Python-side changes only after the graph, and drops its handlers. An error in the graph would
+therefore miss the changes that came before it, and reach no `except` or `finally`. But a graph runs its checks before
+it changes anything. So the original code can start over, and fail exactly as eager does.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ def _catching(compile_graph: Any, output: Any, module: Any, *args: Any) -> Calla
         except AsWrittenError:
             return Failure(None, code, has_handlers)
         except Exception as error:
-            # Eager needs more memory still, so only a handler is worth that attempt.
+            # Eager would run out of memory too, so a second run is worthwhile only to reach a handler.
             is_hopeless = isinstance(error, torch.OutOfMemoryError) and not has_handlers
             if is_hopeless or is_final(error) or not isinstance(graph, Transaction):  # a nested `torch.compile`'s
                 raise
@@ -139,7 +139,7 @@ def _report(failure: Failure) -> None:
 
 @intercepts(output_graph, "_get_gen_rand_values_fn", Reach.BACKWARD)
 def _undoable_draws(make: Any, calls: Any) -> Callable[[], list[Any]]:
-    """The frame draws from Python's `random` ahead of its graph."""
+    """Restore Python's `random` state if the graph fails, since the frame draws from it before the graph runs."""
     draw = make(calls)
 
     def undoable() -> list[Any]:

@@ -1,8 +1,8 @@
-"""`scheduler.step()` runs after the graph, as plain Python.
+"""Runs `scheduler.step()` after the graph, as plain Python.
 
-Tracing a schedule would freeze the step number in most of them, and ending the graph at the call would make outputs
-of the gradients that a later `zero_grad()` drops. If the code goes on to look at anything that the call may change,
-the graph ends there instead, so it sees the new value.
+Tracing most schedules would make the step number a constant. Ending the graph at the call would turn the gradients into
+outputs, although a later `zero_grad()` drops them. If the code goes on to read anything that the call may change, the
+graph ends at that read, so that the code sees the new value.
 """
 
 from __future__ import annotations
@@ -70,13 +70,16 @@ def _push(push: Any, tx: Any, variable: Any) -> None:
 
 
 def _only_leads_on(value: Any) -> bool:
-    """An object or a function, from which a later instruction would fetch what may have changed."""
+    """Whether `value` is an object or function, which is safe to load.
+
+    Only what is later fetched from it may be stale.
+    """
     return callable(value) or (hasattr(value, "__dict__") and not isinstance(value, Tensor))
 
 
 @intercepts(SubgraphTracer, "create_node")
 def _create_node(create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A tensor can reach an operator inside a list, or as a view."""
+    """End the graph if an op reads a tensor that the schedule may change, also inside a list or through a view."""
     node, output = create(tracer, *args, **kwargs), tracer.output_graph
     # A new input has no `grapharg` yet, which `output.graphargs` would read. It has no operands to check either.
     if node.op != "placeholder" and (storages := notes(output, _Stale).storages) and not output.should_exit:
@@ -93,7 +96,7 @@ def _end() -> NoReturn:
 
 
 def _reads_pending_change(tx: Any, scheduler: LRScheduler, schedule: Schedule) -> bool:
-    """Python-side changes are applied after the deferred call, so it must not be able to see any of them."""
+    """Whether the schedule could read something that the frame has changed. Deferred, it would see the old value."""
     effects, optimizer = tx.output.side_effects, scheduler.optimizer
     changed = {
         key

@@ -1,4 +1,4 @@
-"""Our settings for Dynamo. They hold while it traces a frame of our calls, so a compiled call pays nothing for them."""
+"""lowtide's settings for Dynamo. They are set only while it traces, so they add nothing to a compiled call's time."""
 
 from __future__ import annotations
 

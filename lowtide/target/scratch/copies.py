@@ -13,7 +13,7 @@ _NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm", "embedding_dense_backwa
 
 
 def contiguous_copies(op: Op, sizes: Sizes) -> int:
-    """What kernels copy on every device."""
+    """The bytes that `op` copies to make its operands contiguous, on any device."""
     if any(word in op.name for word in _NEED_CONTIGUOUS):
         masks = evaluate(op.result.numel, sizes) if op.name == "_safe_softmax" else 0  # of the infinite scores
         return masks + unless_contiguous(op.operands, sizes)
@@ -23,7 +23,7 @@ def contiguous_copies(op: Op, sizes: Sizes) -> int:
 
 
 def convolution_copies(op: Op, sizes: Sizes) -> int:
-    """All operands are brought to one layout."""
+    """The bytes that a convolution copies to give all its operands the same layout."""
     if has_channels_last(op):
         return sum(value.nbytes(sizes) for value in op.operands if not is_channels_last(value))
     return unless_contiguous(op.operands, sizes)
@@ -38,7 +38,7 @@ def unless_contiguous(values: Iterable[Value], sizes: Sizes) -> int:
 
 
 def unless_heads_are_inner(value: Value, sizes: Sizes) -> int:
-    """Attention kernels want [batch, head, token, width] to lie in memory with the tokens outside the heads."""
+    """Attention copies a [batch, head, token, width] tensor unless its tokens lie outside its heads in memory."""
     return 0 if value.has_strides(dense_strides(value.shape, (0, 2, 1, 3))) else value.nbytes(sizes)
 
 

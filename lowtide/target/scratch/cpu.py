@@ -13,7 +13,7 @@ from lowtide.graph.sizes import Sizes, concrete
 from lowtide.target.scratch.copies import contiguous_copies, converted, suits_blas
 from lowtide.target.scratch.cpu_libraries import attention_bytes, convolution_bytes
 
-# These go through a tensor of their first operand's size.
+# These ops make a temporary of their first operand's size.
 _WITH_A_TEMPORARY = {"native_batch_norm_backward", "native_dropout", "logsumexp"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
@@ -33,7 +33,7 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
 
 
 def _conversions(op: Op, sizes: Sizes) -> int:
-    """A CPU's kernels convert their operands first, where most of a GPU's convert as they read."""
+    """The bytes of operands converted to another type. A CPU's kernels copy them first; most of a GPU's do not."""
     tensors = [value for value in op.operands if value.dtype]
     if op.name == "mean" and is_low_precision(op.result):
         return _widened(op.args[0], sizes)

@@ -17,7 +17,7 @@ _SMALL_INPUT = 20480  # up to so many elements, torch convolves a single sample 
 
 
 def convolution_bytes(op: Op, sizes: Sizes) -> int:
-    """A bound, since oneDNN picks its kernels by the CPU."""
+    """An upper bound, because oneDNN picks different kernels on different CPUs."""
     named = op.named
     source, weight, output = named["input"], named["weight"], named.get("grad_output", op.result)
     last, copies = has_channels_last(op), convolution_copies(op, sizes)

@@ -44,7 +44,7 @@ def _scratch_of(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-# cuDNN's own workspace comes on top. Only cuDNN knows it, and takes another algorithm when there is no room for it.
+# cuDNN's workspace is not counted. Only cuDNN knows its size, and it picks another algorithm if there is no room.
 _scratch_of("convolution convolution_backward")(convolution_copies)
 
 
@@ -71,7 +71,7 @@ def _conversions(op: Op, sizes: Sizes) -> int:
 
 @_scratch_of("embedding_dense_backward")
 def _partial_rows(op: Op, sizes: Sizes) -> int:
-    """Many indices are sorted, and each run of up to ten equal ones is summed into a float32 row of its own."""
+    """With many indices, the kernel sorts them, and sums each run of up to ten equal ones into its own float32 row."""
     count, (rows, width) = evaluate(op.args[1].numel, sizes), concrete(op.result.shape, sizes)
     if count <= 3072 and not op.named["scale_grad_by_freq"]:
         return 0
@@ -81,7 +81,7 @@ def _partial_rows(op: Op, sizes: Sizes) -> int:
 
 @_scratch_of("index_put index_put_ _unsafe_index_put")
 def _sorted_writes(op: Op, sizes: Sizes) -> int:
-    """Additions are made in the order of their sorted indices, from contiguous values into a contiguous tensor."""
+    """An accumulating write sorts its indices, and needs the values and the destination to be contiguous."""
     indices = [index for index in op.args[1] if index is not None]
     if not op.named["accumulate"] or any(index.dtype is torch.bool for index in indices):
         return 0
@@ -108,7 +108,7 @@ def _digit_counts(op: Op, sizes: Sizes) -> int:
 
 @_scratch_of("native_layer_norm_backward _fused_rms_norm_backward")
 def _partial_weight_gradients(op: Op, sizes: Sizes) -> int:
-    """A bound. Very many narrow rows are summed in two stages."""
+    """An upper bound. With very many narrow rows, the kernel sums in two phases and stores the partial sums."""
     width = math.prod(concrete(op.named["normalized_shape"], sizes))
     is_tall = evaluate(op.named["input"].numel, sizes) > 65536 * width
     weights = sum(op.named["output_mask"][1:])

@@ -33,12 +33,12 @@ def _efficient_backward(op: Op, sizes: Sizes) -> int:
 
 
 def _exceeds_registers(op: Op, sizes: Sizes) -> bool:
-    """Then a 16-bit result is summed in device memory too."""
+    """Whether a 16-bit head is too wide to sum in registers, so that the kernel sums it in device memory."""
     return is_low_precision(op.named["value"]) and evaluate(op.named["value"].shape[-1], sizes) > 128
 
 
 def _query_sums(op: Op, sizes: Sizes, tile_rows: int, tile_width: int) -> int:
-    """In whole tiles, with one more number for each query."""
+    """The bytes of the queries' float32 gradient: padded to whole tiles, with one more number for each query."""
     batch, heads, rows, width = concrete(op.named["query"].shape, sizes)
     return 4 * batch * heads * (rows + -rows % tile_rows) * (width + -width % tile_width + 1)
 

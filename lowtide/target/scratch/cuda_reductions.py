@@ -49,7 +49,7 @@ def _part_bytes(op: Op) -> int:
 
 
 def _one_launch(source: Value, dims: tuple[int, ...], sizes: Sizes) -> list[_Axis]:
-    """The axes from the innermost, halved until every offset fits in 32 bits."""
+    """The axes of one launch, innermost first. ATen halves a reduction until every offset fits in 32 bits."""
     assert source.dtype
     layout = zip(concrete(source.stride, sizes), concrete(source.shape, sizes), strict=True)
     axes = sorted(_Axis(stride, size, dim in dims) for dim, (stride, size) in enumerate(layout) if size != 1)

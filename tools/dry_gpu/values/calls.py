@@ -1,4 +1,4 @@
-"""An ATen call is made on the device for the layout of its results, and again on the CPU for their contents."""
+"""Runs each ATen call twice: on the stand-in to get its results' layout, and on the CPU to get their contents."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Computing(TorchDispatchMode):
                 return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
         names = [argument.name for argument in func._schema.arguments]
         named = dict(zip(names, args, strict=False)) | kwargs
-        if _counts_elements(func, named):  # the device's own call would go by a count that no kernel made
+        if _counts_elements(func, named):  # the stand-in's call would read a count that no kernel has computed
             results = _on_cpu(func, named, seed=None)
             return args[0] if func._schema.is_mutable else tree_map(lambda x: to_device(x, args[0]), results)
         seed = _seed_of(named.get("generator")) if torch.Tag.nondeterministic_seeded in func.tags else None
@@ -64,7 +64,10 @@ class Computing(TorchDispatchMode):
 
 
 def replace_kernels() -> None:
-    """No mode is on while Dynamo compiles. It then prints tensors, and lowtide creates an optimizer's state."""
+    """Replace two CUDA kernels outright, since dispatch modes are off while Dynamo compiles.
+
+    They are needed then because Dynamo prints tensors, and lowtide creates an optimizer's state.
+    """
 
     def fill_(tensor: Tensor, number: float) -> Tensor:
         if copies():

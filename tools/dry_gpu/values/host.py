@@ -24,7 +24,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """A GPU's kernels read 16 bits, work in float32 and round once."""
+    """`tensor` on the host, with 16-bit types as float32. A GPU's kernels also compute in float32 and round once."""
     return on_host(tensor).float() if tensor.dtype in SHORT else on_host(tensor)
 
 
@@ -39,7 +39,10 @@ def to_device(result: Any, source: Tensor) -> Any:
 
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """The draws follow from the CUDA generator's seed and offset, as a GPU's do, but are not a GPU's numbers."""
+    """Seed the CPU's generator from the CUDA one's seed and offset.
+
+    Draws then repeat as a GPU's do, with other values.
+    """
     if seed is None:
         yield
         return
