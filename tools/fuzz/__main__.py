@@ -34,6 +34,7 @@ def main() -> None:
         args.save.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     gc.set_threshold(100_000)  # tracing makes objects by the million, and collecting them often is slow
+    gc.freeze()  # what the imports made is never garbage, so no collection needs to visit it
     warnings.simplefilter("ignore", UserWarning)  # such as a variance of one element
 
     seeds, ledger = range(args.seed, args.seed + args.count), Ledger(args.ledger)
