@@ -13,6 +13,7 @@ NEW_NAMES = {
     "lowtide.passes.place.check": "lowtide.offsets.check",
     "lowtide.passes.place.plan": "lowtide.offsets.plan",
     "lowtide.report.record": "lowtide.remarks",
+    "lowtide.report.tensors": "lowtide.runtime.tensors",
     "lowtide.sweep": "lowtide.training",
     "lowtide.sweep.accumulate": "lowtide.training.accumulate",
     "lowtide.sweep.truncate": "lowtide.training.truncate",
