@@ -45,7 +45,7 @@ def _operator_call(tx: Any, function: Any, args: Arguments, kwargs: Keywords) ->
 
 
 def _scaled_call(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
-    """Expand `a.add_(b, alpha=s)` and the like into plain arithmetic if `s` varies, since `alpha` must be a constant."""
+    """Expand `a.add_(b, alpha=s)` and the like into plain arithmetic if `s` varies: `alpha` must be a constant."""
     if (formula := stand_ins.SCALED.get(name.removesuffix("_"))) is None:
         return None
     try:
