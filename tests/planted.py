@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from lowtide.execute import driver, intrinsics
 from lowtide.graph.ownership import Ownership
+from lowtide.runtime import runner
 from lowtide.search import planner as search
 
 
@@ -27,4 +28,5 @@ def start_sums_near_zero(monkeypatch):
 
 def overwrite_live_values(monkeypatch):
     monkeypatch.setattr(Ownership, "can_overwrite", lambda *args, **kwargs: True)
-    monkeypatch.setattr(search, "verify", lambda *args: None)
+    monkeypatch.setattr(search, "validate", lambda *args: None)
+    monkeypatch.setattr(runner, "validate_alone", lambda *args: None)

@@ -14,12 +14,13 @@ from lowtide.compat.autograd import is_in_backward
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Estimate, Footprint, Model
-from lowtide.errors import BudgetError
+from lowtide.errors import BudgetError, survive
 from lowtide.execute.generated import footprint_of
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.unify import unified
+from lowtide.graph.validate import InvalidGraphError
 from lowtide.options import Options
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import install_patches
@@ -97,8 +98,20 @@ class Program:
         elif has_data:
             self._check_budget(planned)
         planned = replace(planned, conditions=[*conditions, *planned.conditions])
-        self._runners.append(Runner(planned, graph, self._expected, self.options, has_data=has_data))
+        self._runners.append(self._runner(planned, graph, has_data))
         return self._runners[-1]
+
+    def _runner(self, planned: Plan, graph: Graph, has_data: bool) -> Runner:
+        try:
+            return Runner(planned, graph, self._expected, self.options, has_data=has_data)
+        except InvalidGraphError as error:
+            reason = survive(error, "dividing the plan", "The graph runs unrewritten", strict=self.options.strict)
+        unrewritten = planned.unrewritten, planned.before
+        refusals = [Refusal("passes", reason)]
+        planned = Plan(*unrewritten, *unrewritten, planned.executor, planned.sizes, (), refusals, planned.conditions)
+        if has_data:
+            self._check_budget(planned)
+        return Runner(planned, graph, self._expected, self.options, has_data=has_data)
 
     def _plan(self, graph: Graph, options: Options) -> Plan:
         spare = frozenset(graph.returned)

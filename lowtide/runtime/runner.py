@@ -18,6 +18,7 @@ from lowtide.execute.hollow import hollow
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, concrete
+from lowtide.graph.validate import InvalidGraphError, validate_alone
 from lowtide.options import Options
 from lowtide.passes.backward.existing_gradients import adding_into
 from lowtide.passes.backward.halves import halves_of
@@ -59,9 +60,9 @@ class Runner:
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
         self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
-        self._forward = self._runnable(self.halves.forward, options, is_step=True)
+        self._forward = self._runnable(_verified(self.halves.forward, original), options, is_step=True)
         self._promised, self._tangents = cut.args, cut.values
-        backward = self.halves.backward
+        backward = _verified(self.halves.backward, original)
         self._overwritten = [index for index, value in enumerate(self.halves.saved) if value in backward.written]
         self._overwritten = [index for index in self._overwritten if self.halves.saved[index] in self.halves.owned]
         self.addable = [
@@ -134,7 +135,7 @@ class Runner:
         if present != self.expected:
             graph = self._unrewritten_backward(present, graph.sizes)
         elif added:
-            graph = adding_into(graph, added)
+            graph = _verified(adding_into(graph, added), self._original)
         return self._runnable(graph, self._options, () if kept else self.halves.owned)
 
     def _without_deferring(self, sizes: Sizes) -> Runnable | None:
@@ -146,7 +147,21 @@ class Runner:
 
     def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
         assert self.halves.reserve
-        return self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
+        graph = self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
+        return _verified(graph, self._original)
+
+
+def _verified(graph: Graph, original: Graph) -> Graph:
+    """The search verified the plan as one graph. What runs is derived from that, so it is verified again."""
+    try:
+        validate_alone(graph)
+    except InvalidGraphError:
+        try:
+            validate_alone(original)
+        except InvalidGraphError:  # The verifier misjudges one of the user's ops, which must still run.
+            return graph
+        raise
+    return graph
 
 
 def _room(plan: Plan, options: Options) -> int:
