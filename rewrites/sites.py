@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.ops import info
 from lowtide.graph.simplify import simplified
 from lowtide.proposals import Candidate, Context, Pass, Proposal, summary
 
@@ -27,7 +28,7 @@ Identity = Callable[[Graph, Op, Context], "Replacement | None"]
 def everywhere(rule: str, identity: Identity) -> Pass:
     def propose(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         graph = candidate.graph
-        if any(op.name.startswith("as_strided") for op in graph.ops):
+        if any(info(op).reads_storage for op in graph.ops):
             return  # `as_strided` could observe a changed layout
         sites = {op: found for op in graph.ops if (found := identity(graph, op, context))}
         if not sites:

@@ -10,13 +10,13 @@ from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import Graph, Value, call, map_leaves
+from lowtide.graph.ops.table import ENTRIES
 from lowtide.graph.validate import validate
 from lowtide.options import Options
 from lowtide.passes.shard.attempt import splits_of
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.opening import opened
 from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.signatures import RULES
 from lowtide.passes.shard.stages import stages_of
 from lowtide.proposals import Context
 
@@ -193,7 +193,9 @@ def test_a_split_op_gives_what_the_whole_op_gives(example):
 
 
 def test_every_rule_has_an_example():
-    assert set(RULES) - {example[0].overloadpacket.__name__ for example in CALLS} == UNTESTED
+    assert {name for name, entry in ENTRIES.items() if entry.split} - {
+        example[0].overloadpacket.__name__ for example in CALLS
+    } == UNTESTED
 
 
 def test_an_unknown_op_is_not_guessed_at():

@@ -8,11 +8,14 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 __all__ = ["HigherOrderOperator", "OpOverload", "Traits", "argument_names", "bind_arguments", "traits_of"]
 
 aten = torch.ops.aten
+
+OWN_NAMESPACES = ("aten", "prims", "lowtide", "inductor")
+_declared_pure: set[OpOverload] = set()
 
 # Views whose schemas do not say so.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
@@ -45,9 +48,26 @@ def traits_of(target: Any) -> Traits:
         random=torch.Tag.nondeterministic_seeded in target.tags,
         # A user's operator may draw or count without saying so, and one that returns nothing runs for its effect.
         ordered=(not schema.returns and not written)
-        or target.namespace not in ("aten", "prims", "lowtide", "inductor"),
+        or (target.namespace not in OWN_NAMESPACES and target not in _declared_pure),
         pointwise=torch.Tag.pointwise in target.tags,
     )
+
+
+def declare_purity(target: OpOverload, *, pure: bool) -> None:
+    (_declared_pure.add if pure else _declared_pure.discard)(target)
+    traits_of.cache_clear()
+
+
+def schema_of(target: OpOverload) -> torch.FunctionSchema:
+    return target._schema
+
+
+def overload_of(op: Any) -> OpOverload | None:
+    """The one overload that a `custom_op`, or an entry of `torch.ops`, stands for."""
+    if isinstance(op, OpOverloadPacket) and len(overloads := op.overloads()) == 1:
+        return getattr(op, overloads[0])
+    op = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    return op if isinstance(op, OpOverload) else None
 
 
 def argument_names(target: OpOverload) -> list[str]:

@@ -1,14 +1,15 @@
-"""Families of ATen ops that several passes and the models ask about."""
+"""Questions about an op that several passes and the models ask. Most answers come from the op table."""
 
 from __future__ import annotations
-
-from functools import cache
 
 import torch
 
 from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.ops import Kind, info
+from lowtide.graph.ops.arguments import reduced_dims as reduced_dims
+from lowtide.graph.ops.table import ENTRIES
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -16,24 +17,7 @@ RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
 CASTS = {aten._to_copy.default, prims.convert_element_type.default}
 PRODUCTS = {aten.mm.default, aten.bmm.default}
 PRODUCTS_WITH_BIAS = {aten.addmm.default, aten.baddbmm.default}
-_PRODUCTS_IN_PLACE = {aten.addmm_.default, aten.baddbmm_.default, ADD_PRODUCT}
-
-_UNTAGGED_POINTWISE = {
-    "_to_copy", "convert_element_type", "clone", "copy", "fill", "fma", "masked_fill", "where", "lift_fresh_copy",
-    "full_like", "zeros_like", "ones_like", "gelu", "gelu_backward", "silu_backward", "elu_backward", "mish_backward",
-    "hardtanh_backward", "hardswish", "hardswish_backward", "hardsigmoid_backward", "leaky_relu", "leaky_relu_backward",
-    "softplus_backward", "threshold_backward", "native_dropout_backward", "floor_divide", "rsub",
-}  # fmt: skip
-FACTORIES = {"full", "zeros", "ones", "scalar_tensor", "iota", "arange", "new_zeros", "new_ones", "new_full"}
-# Each element of the result is read from one place that an index or an offset gives.
-_GATHERS = {
-    "gather", "index", "_unsafe_index", "index_select", "embedding", "slice_scatter", "select_scatter",
-    "constant_pad_nd", "repeat", "flip", "rev", "_unsafe_masked_index", "_low_memory_max_pool_offsets_to_indices",
-}  # fmt: skip
-_REDUCTIONS = {
-    "sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all", "var", "var_mean",
-    "logsumexp", "linalg_vector_norm", "prepare_softmax_online",
-}  # fmt: skip
+FACTORIES = frozenset(name for name, entry in ENTRIES.items() if entry.kind is Kind.FACTORY)
 
 
 @remembered
@@ -44,22 +28,26 @@ def allocates(op: Op) -> bool:
 
 @remembered
 def is_pointwise(op: Op) -> bool:
-    return (op.traits.pointwise or op.name in _UNTAGGED_POINTWISE) and not op.is_ordered and not op.writes
+    return info(op).kind is Kind.POINTWISE and not op.is_ordered and not op.writes
 
 
 def is_reduction(op: Op) -> bool:
-    return op.name in _REDUCTIONS and not op.traits.pointwise
+    return info(op).kind is Kind.REDUCTION
+
+
+def is_factory(op: Op) -> bool:
+    return info(op).kind is Kind.FACTORY
 
 
 @remembered
 def is_inlinable(op: Op) -> bool:
     """Whether a generated kernel can compute its elements where they are read, with no buffer."""
-    return is_pointwise(op) or op.name in FACTORIES or op.name in _GATHERS
+    return is_pointwise(op) or info(op).kind in (Kind.FACTORY, Kind.GATHER)
 
 
 @remembered
 def is_product(op: Op) -> bool:
-    return op.target in PRODUCTS or op.target in PRODUCTS_WITH_BIAS or op.target in _PRODUCTS_IN_PLACE
+    return info(op).kind is Kind.PRODUCT and (op.target is ADD_PRODUCT or op.target is op.target.overloadpacket.default)
 
 
 def factors(op: Op) -> tuple[Value, Value]:
@@ -71,12 +59,7 @@ def factors(op: Op) -> tuple[Value, Value]:
 @remembered
 def is_heavy(op: Op) -> bool:
     """Whether its time goes by its arithmetic and not by the bytes that it moves."""
-    return _sounds_heavy(op.name) or is_product(op)
-
-
-@cache
-def _sounds_heavy(name: str) -> bool:
-    return any(word in name for word in ("convolution", "attention", "rnn", "_mm"))
+    return info(op).kind in (Kind.PRODUCT, Kind.HEAVY)
 
 
 def compares_bits(op: Op) -> bool:
@@ -108,6 +91,8 @@ def is_zeros(graph: Graph, value: object) -> bool:
     op = graph.producer.get(graph.base(value))
     if op is None or graph.root(value) in graph.written:
         return False
+    if getattr(op.target, "namespace", "") not in ("aten", "prims"):
+        return False
     if op.name in ("full", "full_like", "new_full"):
         return is_zeros(graph, op.named["fill_value"])
     if op.name == "scalar_tensor" or op.target in CASTS or op.target is aten.clone.default:
@@ -117,11 +102,3 @@ def is_zeros(graph: Graph, value: object) -> bool:
 
 def is_low_precision(value: Value) -> bool:
     return value.dtype in (torch.float16, torch.bfloat16)
-
-
-def reduced_dims(op: Op) -> tuple[int, ...]:
-    """The dimensions of its first operand that an op with a `dim` argument works along. None, or none, is all."""
-    dims, rank = op.named.get("dim", op.named.get("dims")), op.args[0].rank
-    if isinstance(dims, int):
-        dims = [dims]
-    return tuple(sorted(dim % rank for dim in dims)) if dims and rank else tuple(range(rank))

@@ -10,16 +10,11 @@ from torch import Tensor
 
 from lowtide.compat.schemas import OpOverload, in_place_variant, out_variant
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import CASTS, allocates, is_pointwise, is_product
+from lowtide.graph.kinds import CASTS, allocates, is_pointwise
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import Sizes, dense_strides
 
 aten = torch.ops.aten
-
-# Listed, since other `out=` kernels resize their output, or compute elsewhere and copy.
-_DIRECT = {
-    "sum", "mean", "amax", "amin", "cumsum", "cat", "gather", "index_select",
-    "_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data",
-}  # fmt: skip
 
 
 def out_form(op: Op, sizes: Sizes) -> Callable[..., Tensor] | None:
@@ -33,7 +28,7 @@ def out_form(op: Op, sizes: Sizes) -> Callable[..., Tensor] | None:
         return lambda out, source, *_, **__: out.copy_(source)
     if op.target is aten.full.default:
         return lambda out, _, fill, **__: out.fill_(fill)
-    is_direct = (is_product(op) or op.name in _DIRECT) and result.has_strides(dense_strides(result.shape))
+    is_direct = info(op).direct_out and result.has_strides(dense_strides(result.shape))
     if (is_pointwise(op) or is_direct) and (found := out_variant(op.target)):
         variant, name = found
         return lambda out, *args, **kwargs: variant(*args, **kwargs, **{name: out})

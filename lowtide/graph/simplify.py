@@ -9,6 +9,7 @@ import torch
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import CUT, OnDemand, is_fence
 from lowtide.graph.ir import Graph, Op, Value, call, leaves, substitute
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import dense_strides
 
 aten = torch.ops.aten
@@ -16,7 +17,6 @@ aten = torch.ops.aten
 _IDENTITIES = {aten.alias.default, aten.detach.default}
 _IDENTITIES_AT_SAME_SHAPE = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
 _FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None, "new_zeros": 0, "new_ones": 1, "new_full": None}
-_UNINITIALISED = ("empty", "new_empty")
 
 
 def without_dead_code(graph: Graph) -> Graph:
@@ -92,7 +92,7 @@ def _without_copies(graph: Graph) -> Graph:
 
 def _without_template(op: Op) -> Op:
     """`ones_like(loss)` does not need the loss, and nothing should wait for it on that account."""
-    if op.name not in _FILLS or not isinstance(op.target, OpOverload):
+    if op.name not in _FILLS or getattr(op.target, "namespace", "") != "aten":
         return op
     result, fill = op.result, op.named.get("fill_value", _FILLS[op.name])
     if isinstance(fill, Value) or not result.has_strides(dense_strides(result.shape)):
@@ -113,7 +113,7 @@ def _is_identity(op: Op) -> bool:
 
 
 def _is_pure(op: Op) -> bool:
-    return isinstance(op.target, OpOverload) and not op.is_ordered and not op.name.startswith(_UNINITIALISED)
+    return isinstance(op.target, OpOverload) and not op.is_ordered and not info(op).uninitialised
 
 
 def _fingerprint(nest: Any) -> tuple[Any, ...]:

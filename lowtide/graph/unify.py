@@ -17,11 +17,9 @@ import sympy
 from lowtide.compat.size_functions import Max, Min
 from lowtide.graph.ir import Graph, Op, Value, map_leaves
 from lowtide.graph.kinds import RESHAPES, factors, is_pointwise, is_product
+from lowtide.graph.ops import info
 from lowtide.graph.simplify import simplified
 from lowtide.graph.sizes import Size, Sizes, concrete, evaluate, is_symbolic, normal, symbols_in
-
-# Their tensors correspond dimension by dimension, except along `dim`.
-_ALIGNED = {"gather", "scatter", "scatter_add", "scatter_reduce", "slice_scatter", "cat"}
 
 
 def unified(graph: Graph) -> tuple[Graph, list[Any]]:
@@ -55,9 +53,9 @@ def _meeting_in(op: Op) -> Iterator[tuple[Size, Size]]:
         left, right = factors(op)
         yield left.shape[-1], right.shape[-2]
         yield from zip(left.shape[:-2], right.shape[:-2], strict=True)
-    elif op.values and (is_pointwise(op) or op.name in _ALIGNED):
+    elif op.values and (is_pointwise(op) or info(op).aligned):
         shape = op.result.shape
-        along = op.named["dim"] % len(shape) - len(shape) if op.name in _ALIGNED and shape else None
+        along = op.named["dim"] % len(shape) - len(shape) if info(op).aligned and shape else None
         for value in op.operands:
             yield from (
                 (shape[dim], value.shape[dim]) for dim in range(-min(value.rank, len(shape)), 0) if dim != along

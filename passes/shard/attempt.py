@@ -14,7 +14,7 @@ from lowtide.passes.shard.online import with_online_sums
 from lowtide.passes.shard.opening import opened
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
-from lowtide.passes.shard.stages import Stage, stages_of
+from lowtide.passes.shard.stages import Phase, stages_of
 from lowtide.proposals import Context
 
 # A region grows from *seeds*, the tensors that it should shard. A value with at most this share of a seed's elements is
@@ -28,7 +28,7 @@ class Attempt:
     region: Region
 
     @cached_property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Phase]:
         return stages_of(self.region)
 
     @cached_property

@@ -12,15 +12,14 @@ from lowtide.compat.symbolic import Scope
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value, map_leaves
-from lowtide.graph.kinds import FACTORIES
+from lowtide.graph.kinds import is_factory
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import Size, dense_strides
 from lowtide.passes.shard import windows
 from lowtide.passes.shard.rows import into_rows
 from lowtide.passes.shard.split import Combiner, Placement, Split
 
 aten = torch.ops.aten
-
-_SIZED = ("expand", "full", "zeros", "ones", "empty")
 
 
 class Body:
@@ -80,7 +79,7 @@ class Body:
         )
 
     def _same_op(self, op: Op, placement: Placement, shards: Sequence[Value]) -> list[Value]:
-        if op.name.endswith("norm_backward"):  # its kernel reads the statistics as if they were contiguous
+        if info(op).contiguous_statistics:
             pairs = zip(shards, placement.operands, strict=True)
             shards = [self._contiguous(x) if split and x.shape[-1] == 1 else x for x, split in pairs]
         remaining = iter(shards)
@@ -90,7 +89,7 @@ class Body:
             for value, how in zip(op.values, placement.results, strict=True)
         }
         op = op.but(args=args, kwargs=kwargs, results=tuple(x and results[x] for x in op.results))
-        if op.name in _SIZED:
+        if info(op).sized:
             op = op.with_arguments(size=list(op.result.shape))
         self.builder.ops.append(op)
         return list(op.values)
@@ -124,7 +123,7 @@ class Body:
         if op.is_view:
             maker = self.graph.producer.get(op.args[0])
             return maker is not None and self._is_constant(maker)
-        return op.name in FACTORIES and not op.operands and op.result not in self.graph.written
+        return is_factory(op) and not op.operands and op.result not in self.graph.written
 
     def _cut(self, outside: Value, dim: int | None) -> Value:
         inside = shard_of(outside, dim)

@@ -21,7 +21,7 @@ from lowtide.passes.shard.overwrite import with_gradients_over_logits
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
-from lowtide.passes.shard.stages import Stage
+from lowtide.passes.shard.stages import Phase
 from lowtide.proposals import Context
 from lowtide.target.devices import has_float64, is_cpu
 
@@ -43,7 +43,7 @@ _FEW_ROWS = 4
 
 def with_loops(
     region: Region,
-    stages: Sequence[Stage],
+    stages: Sequence[Phase],
     context: Context,
     short: Sequence[Value] = (),
     most_shards: int | None = None,
@@ -79,7 +79,7 @@ class _Output:
 
 
 def _loop(
-    region: Region, stage: Stage, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
+    region: Region, stage: Phase, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
 ) -> list[Op]:
     graph, origin = region.graph, stage.stored[0].origin
     body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")

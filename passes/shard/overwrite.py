@@ -11,7 +11,7 @@ import torch
 
 from lowtide.graph.intrinsics import fence
 from lowtide.graph.ir import Graph, Op, Value, call, substitute
-from lowtide.graph.kinds import FACTORIES, compares_bits, factors, is_pointwise, is_product
+from lowtide.graph.kinds import compares_bits, factors, is_factory, is_pointwise, is_product
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 
@@ -36,7 +36,7 @@ def _recipe(body: Graph, maker: Op) -> list[Op]:
         if op is None or op in found or len(op.values) != 1:
             continue
         is_wide = is_pointwise(op) and op.result.numel == maker.result.numel
-        if is_wide or op.is_view or (op.name in FACTORIES and not op.operands):
+        if is_wide or op.is_view or (is_factory(op) and not op.operands):
             found.add(op)
             pending += op.operands
     return sorted(found, key=body.position.__getitem__)

@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import RESHAPES
+from lowtide.graph.ops import info
+from lowtide.graph.ops.record import Labels, Signature
 from lowtide.graph.sizes import Shape, product, same_size
 from lowtide.passes.shard.lookups import place_lookup
 from lowtide.passes.shard.online import place_log_sum_exp
-from lowtide.passes.shard.signatures import Labels, Signature, signature_of
 from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
 from lowtide.passes.shard.windows import place_slice
 
@@ -37,7 +38,7 @@ def _place(op: Op, index: int, split: Split) -> Placement | None:
         return None
     if op.target in RESHAPES or op.name in _REGROUPING:
         return _place_reshape(op, index, split)
-    signature = signature_of(op)
+    signature = rule(op) if (rule := info(op).split) else None
     placement = signature and _place_by_signature(op, signature, index, split)
     return (
         placement

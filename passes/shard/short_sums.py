@@ -16,14 +16,14 @@ from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_product
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Combiner
-from lowtide.passes.shard.stages import Stage
+from lowtide.passes.shard.stages import Phase
 from lowtide.target.devices import is_cpu
 
 # With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.
 MOST_SHARDS = 8
 
 
-def short_sums(region: Region, stages: Sequence[Stage]) -> list[Value]:
+def short_sums(region: Region, stages: Sequence[Phase]) -> list[Value]:
     graph, (stage, *later) = region.graph, stages
     sums = [op.result for op in stage.ops if op.target in PRODUCTS and Combiner.SUM in region.placements[op].results]
     sums = [value for value in sums if value in stage.stored and _is_allowed(value) and _stays_short(graph, value)]
@@ -45,7 +45,7 @@ def _stays_short(graph: Graph, gradient: Value) -> bool:
     return {value.dtype for value in graph.inputs if value.numel == gradient.numel} == {gradient.dtype}
 
 
-def _weighs_its_rows(region: Region, stage: Stage) -> bool:
+def _weighs_its_rows(region: Region, stage: Phase) -> bool:
     """Whether the caller gives each row a floating-point weight, such as an advantage. Matmul factors do not count."""
     graph = region.graph
     read = [(op, value, split) for op in stage.ops for value, split in region.operands(op)]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lowtide.graph.ir import Op, Value, leaves
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.ops.arguments import tensor_arguments as tensor_arguments
+from lowtide.graph.ops.record import Combiner as Combiner
 from lowtide.graph.sizes import Shape, Size, product
 
 if TYPE_CHECKING:
@@ -60,15 +61,6 @@ class Split:
         return tuple(rows if d == self.dim else 1 if d in self.dims else size for d, size in enumerate(self.shape))
 
 
-class Combiner(enum.Enum):
-    """How the shards' partial results make the whole."""
-
-    SUM = enum.auto()
-    MAX = enum.auto()
-    MIN = enum.auto()
-    LOG_SUM = enum.auto()
-
-
 @dataclass(frozen=True)
 class Placement:
     """How an op runs inside a loop.
@@ -81,8 +73,3 @@ class Placement:
     operands: tuple[Split | None, ...]
     results: tuple[Split | Combiner, ...]
     emit: Callable[[Body, Op, Sequence[Value]], Any] | None = None
-
-
-def tensor_arguments(op: Op) -> list[Value]:
-    """The op's tensor arguments, with repeats, because `x @ x.T` needs `x` split in two ways."""
-    return [leaf for leaf in leaves((op.args, dict(op.kwargs))) if isinstance(leaf, Value)]

@@ -18,14 +18,14 @@ from lowtide.passes.shard.region import Region
 
 
 @dataclass(frozen=True)
-class Stage:
+class Phase:
     """One loop: its ops, and those of their results that are needed whole afterwards."""
 
     ops: list[Op]
     stored: list[Value]
 
 
-def stages_of(region: Region) -> list[Stage]:
+def stages_of(region: Region) -> list[Phase]:
     graph, level = region.graph, _levels(region)
     stored: dict[int, set[Value]] = defaultdict(set)
 
@@ -51,7 +51,7 @@ def stages_of(region: Region) -> list[Stage]:
                 else:
                     store(value)
         if ordered := sorted(ops, key=graph.position.__getitem__):
-            stages.append(Stage(ordered, [x for op in ordered for x in op.values if x in stored[number]]))
+            stages.append(Phase(ordered, [x for op in ordered for x in op.values if x in stored[number]]))
     return stages[::-1]
 
 

@@ -8,6 +8,7 @@ import torch
 
 from lowtide.graph.intrinsics import Replay
 from lowtide.graph.ir import Op, Value, leaves, map_leaves
+from lowtide.graph.ops import Kind, Scratch, info
 from lowtide.graph.sizes import Sizes
 from lowtide.target.devices import is_cpu
 from lowtide.target.scratch import cpu, cuda
@@ -19,6 +20,8 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return state.nbytes(sizes) + scratch_bytes(op.but(target=op.target.draw, args=tuple(args)), sizes)
     if not any(value.dtype for value in op.operands) or not op.values or not op.result.dtype:
         return 0
+    if callable(own := info(op).scratch):
+        return own(op, sizes)
     return (cpu if is_cpu(op.result.device) else cuda).scratch_bytes(op, sizes)
 
 

@@ -7,17 +7,20 @@ from collections.abc import Iterable
 import torch
 
 from lowtide.graph.ir import Op, Value
+from lowtide.graph.ops import Scratch, info
 from lowtide.graph.sizes import Sizes, concrete, dense_strides, evaluate
 
-_NEED_CONTIGUOUS = ("softmax", "layer_norm", "rms_norm", "embedding_dense_backward", "group_norm")
+
+def needs(op: Op, reason: Scratch) -> bool:
+    return isinstance(reasons := info(op).scratch, Scratch) and reason in reasons
 
 
 def contiguous_copies(op: Op, sizes: Sizes) -> int:
     """The bytes that `op` copies to make its operands contiguous, on any device."""
-    if any(word in op.name for word in _NEED_CONTIGUOUS):
-        masks = evaluate(op.result.numel, sizes) if op.name == "_safe_softmax" else 0  # of the infinite scores
+    if needs(op, Scratch.CONTIGUOUS_OPERANDS):
+        masks = evaluate(op.result.numel, sizes) if needs(op, Scratch.MASK) else 0  # of the infinite scores
         return masks + unless_contiguous(op.operands, sizes)
-    if "pool" in op.name or "upsample" in op.name:
+    if needs(op, Scratch.CONTIGUOUS_IMAGES):
         return unless_contiguous((value for value in op.operands if not is_channels_last(value)), sizes)
     return 0
 

@@ -8,13 +8,14 @@ import torch
 
 from lowtide.graph.intrinsics import ADD_PRODUCT
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import CASTS, factors, is_low_precision, is_pointwise, is_product, is_reduction
+from lowtide.graph.kinds import CASTS, factors, is_low_precision, is_product, is_reduction
+from lowtide.graph.ops import Kind, Scratch, info
 from lowtide.graph.sizes import Sizes, concrete
-from lowtide.target.scratch.copies import contiguous_copies, converted, suits_blas
+from lowtide.target.scratch.copies import contiguous_copies, converted, needs, suits_blas
 from lowtide.target.scratch.cpu_libraries import attention_bytes, convolution_bytes
 
-# These ops make a temporary of their first operand's size.
-_WITH_A_TEMPORARY = {"native_batch_norm_backward", "native_dropout", "logsumexp"}
+_MASKED = {"where", "masked_fill", "masked_fill_"}
+_READ_ONLY_A_SHAPE = {"full_like", "zeros_like", "ones_like"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
@@ -23,11 +24,11 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return sum(converted(value, op.result.dtype, sizes) for value in factors(op))
     if is_product(op):
         return sum(_one_matrix(value, sizes) for value in factors(op) if not suits_blas(value, sizes))
-    if op.name in ("convolution", "convolution_backward"):
+    if needs(op, Scratch.CONVOLUTION):
         return convolution_bytes(op, sizes)
-    if op.name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+    if needs(op, Scratch.CPU_ATTENTION):
         return attention_bytes(op, sizes)
-    if op.name in _WITH_A_TEMPORARY:
+    if needs(op, Scratch.CPU_TEMPORARY):
         return op.args[0].nbytes(sizes) + _widened(op.args[0], sizes) * (not op.args[0].is_dense(sizes))
     return contiguous_copies(op, sizes) or _conversions(op, sizes)
 
@@ -39,9 +40,9 @@ def _conversions(op: Op, sizes: Sizes) -> int:
         return _widened(op.args[0], sizes)
     if is_reduction(op) and op.name in ("sum", "mean", "prod"):
         return converted(op.args[0], op.result.dtype, sizes)
-    if (op.traits.pointwise or is_pointwise(op)) and op.target not in CASTS and op.name not in ("copy", "copy_"):
-        numbers = [x for x in tensors if not (x.dtype is torch.bool and op.name.startswith(("where", "masked_fill")))]
-        if op.result.dtype is not torch.bool and not op.name.endswith("_like"):
+    if info(op).kind is Kind.POINTWISE and op.target not in CASTS and op.name not in ("copy", "copy_"):
+        numbers = [x for x in tensors if not (x.dtype is torch.bool and op.name in _MASKED)]
+        if op.result.dtype is not torch.bool and op.name not in _READ_ONLY_A_SHAPE:
             return sum(converted(value, op.result.dtype, sizes) for value in numbers)
         if op.name in _COMPARISONS and len(tensors) == 2 and tensors[0].dtype and tensors[1].dtype:
             common = torch.promote_types(tensors[0].dtype, tensors[1].dtype)

@@ -9,6 +9,7 @@ import torch
 
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import factors, is_product, is_reduction
+from lowtide.graph.ops import Scratch
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.target.gpus import gpu_of
 from lowtide.target.scratch import cuda_attention
@@ -16,13 +17,14 @@ from lowtide.target.scratch.copies import (
     contiguous_copies,
     converted,
     convolution_copies,
+    needs,
     suits_blas,
     unless_contiguous,
 )
 from lowtide.target.scratch.cuda_reductions import reduction_bytes
 
 Rule = Callable[[Op, Sizes], int]
-_RULES: dict[str, Rule] = dict(cuda_attention.RULES)
+_RULES: dict[Scratch, Rule] = dict(cuda_attention.RULES)
 
 # Bytes for each index that is sorted together with its position: both, their sorted forms, and the sort's own.
 _SORTED_INDEX = 32
@@ -33,43 +35,43 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return sum(value.nbytes(sizes) for value in factors(op) if not suits_blas(value, sizes))
     if is_reduction(op):
         return reduction_bytes(op, sizes)
-    return contiguous_copies(op, sizes) + (_RULES[op.name](op, sizes) if op.name in _RULES else 0)
+    return contiguous_copies(op, sizes) + sum(rule(op, sizes) for reason, rule in _RULES.items() if needs(op, reason))
 
 
-def _scratch_of(names: str) -> Callable[[Rule], Rule]:
+def _scratch_of(reason: Scratch) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
+        _RULES[reason] = rule
         return rule
 
     return register
 
 
 # cuDNN's workspace is not counted. Only cuDNN knows its size, and it picks another algorithm if there is no room.
-_scratch_of("convolution convolution_backward")(convolution_copies)
+_scratch_of(Scratch.CONVOLUTION)(convolution_copies)
 
 
-@_scratch_of("_softmax_backward_data")
+@_scratch_of(Scratch.GPU_TEMPORARY)
 def _one_temporary(op: Op, sizes: Sizes) -> int:
     return op.args[0].nbytes(sizes)
 
 
-@_scratch_of("binary_cross_entropy_with_logits")
+@_scratch_of(Scratch.GPU_TWO_TEMPORARIES)
 def _two_temporaries(op: Op, sizes: Sizes) -> int:
     return 2 * op.args[0].nbytes(sizes) - op.result.nbytes(sizes)
 
 
-@_scratch_of("_euclidean_dist")
+@_scratch_of(Scratch.PADDED_POINTS)
 def _padded_points(op: Op, sizes: Sizes) -> int:
     return sum(points.nbytes(sizes) for points in op.args)
 
 
-@_scratch_of("cumsum cumprod where")
+@_scratch_of(Scratch.CONVERTED_OPERANDS)
 def _conversions(op: Op, sizes: Sizes) -> int:
     numbers = op.args[1:] if op.name == "where" else op.args[:1]
     return sum(converted(value, op.result.dtype, sizes) for value in numbers if isinstance(value, Value))
 
 
-@_scratch_of("embedding_dense_backward")
+@_scratch_of(Scratch.PARTIAL_ROWS)
 def _partial_rows(op: Op, sizes: Sizes) -> int:
     """With many indices, the kernel sorts them, and sums each run of up to ten equal ones into its own float32 row."""
     count, (rows, width) = evaluate(op.args[1].numel, sizes), concrete(op.result.shape, sizes)
@@ -79,7 +81,7 @@ def _partial_rows(op: Op, sizes: Sizes) -> int:
     return runs * (width * max(4, op.args[0].dtype.itemsize) + 16) + count * _SORTED_INDEX
 
 
-@_scratch_of("index_put index_put_ _unsafe_index_put")
+@_scratch_of(Scratch.SORTED_WRITES)
 def _sorted_writes(op: Op, sizes: Sizes) -> int:
     """An accumulating write sorts its indices, and needs the values and the destination to be contiguous."""
     indices = [index for index in op.args[1] if index is not None]
@@ -89,13 +91,13 @@ def _sorted_writes(op: Op, sizes: Sizes) -> int:
     return count * (_SORTED_INDEX + 16) + unless_contiguous((op.args[0], op.args[2]), sizes)
 
 
-@_scratch_of("sort")
+@_scratch_of(Scratch.SORTED_ROWS)
 def _sorted_rows(op: Op, sizes: Sizes) -> int:
     fits_in_a_block = _length(op, sizes) <= 4096
     return 0 if fits_in_a_block else evaluate(op.args[0].numel, sizes) * _SORTED_INDEX
 
 
-@_scratch_of("topk")
+@_scratch_of(Scratch.DIGIT_COUNTS)
 def _digit_counts(op: Op, sizes: Sizes) -> int:
     """A large selection counts 256 digits for each row, and again for each block that works on the row."""
     length, elements = _length(op, sizes), evaluate(op.args[0].numel, sizes)
@@ -106,7 +108,7 @@ def _digit_counts(op: Op, sizes: Sizes) -> int:
     return elements // length * (1044 + 520 * blocks)
 
 
-@_scratch_of("native_layer_norm_backward _fused_rms_norm_backward")
+@_scratch_of(Scratch.PARTIAL_WEIGHT_GRADIENTS)
 def _partial_weight_gradients(op: Op, sizes: Sizes) -> int:
     """An upper bound. With very many narrow rows, the kernel sums in two phases and stores the partial sums."""
     width = math.prod(concrete(op.named["normalized_shape"], sizes))

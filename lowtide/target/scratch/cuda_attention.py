@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from lowtide.graph.ir import Op
 from lowtide.graph.kinds import is_low_precision
+from lowtide.graph.ops import Scratch
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.target.scratch.copies import unless_heads_are_inner
 
@@ -43,9 +44,9 @@ def _query_sums(op: Op, sizes: Sizes, tile_rows: int, tile_width: int) -> int:
     return 4 * batch * heads * (rows + -rows % tile_rows) * (width + -width % tile_width + 1)
 
 
-RULES: dict[str, Callable[[Op, Sizes], int]] = {
-    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
-    "_scaled_dot_product_flash_attention_backward": _flash_backward,
-    "_scaled_dot_product_efficient_attention": _efficient,
-    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+RULES: dict[Scratch, Callable[[Op, Sizes], int]] = {
+    Scratch.CUDNN_ATTENTION_BACKWARD: _cudnn_backward,
+    Scratch.FLASH_ATTENTION_BACKWARD: _flash_backward,
+    Scratch.EFFICIENT_ATTENTION: _efficient,
+    Scratch.EFFICIENT_ATTENTION_BACKWARD: _efficient_backward,
 }

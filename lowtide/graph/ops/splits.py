@@ -1,51 +1,16 @@
-"""The table: for each ATen op, which dimensions of its operands and results correspond, as in an einsum.
-
-A dimension may be split where it has a label. If a result lacks that label, each shard gives a partial result, and
-the signature says how those combine. A dimension labelled None must stay whole.
-"""
+"""Split rules: each gives the `Signature` of one call, or None if it cannot be split. `table.py` assigns them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import is_pointwise, reduced_dims
+from lowtide.graph.ops.arguments import reduced_dims, tensor_arguments
+from lowtide.graph.ops.record import Combiner, Labels, Signature
 from lowtide.graph.sizes import same_size
-from lowtide.passes.shard.split import Combiner, tensor_arguments
-
-Labels = Sequence[Hashable]
-
-
-@dataclass(frozen=True)
-class Signature:
-    """With `broadcasts`, an operand may have size 1, or no dimension at all, under a label."""
-
-    operands: Sequence[Labels]
-    results: Sequence[Labels]
-    combiner: Combiner | None = None
-    broadcasts: bool = False
-
-
-Rule = Callable[[Op], "Signature | None"]
-RULES: dict[str, Rule] = {}
-
-
-def signature_of(op: Op) -> Signature | None:
-    if op.name in RULES and not op.traits.pointwise:  # `max` is also the name of a pointwise op
-        return RULES[op.name](op)
-    return _elementwise(op) if is_pointwise(op) else None
-
-
-def signs(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
 
 
 def _all_but(value: Value, *whole: int) -> list[int | None]:
@@ -63,59 +28,47 @@ def _trailing(value: Value, rank: int) -> Labels:
     return range(rank - value.rank, rank)
 
 
-@signs("expand alias detach full zeros ones empty")
-def _elementwise(op: Op) -> Signature:
+def elementwise(op: Op) -> Signature:
     rank = op.result.rank
     operands = [_trailing(value, rank) for value in tensor_arguments(op)]
     return Signature(operands, [range(rank)] * len(op.values), broadcasts=True)
 
 
-@signs("permute")
-def _permute(op: Op) -> Signature:
+def permute(op: Op) -> Signature:
     rank = op.result.rank
     return Signature([range(rank)], [[dim % rank for dim in op.args[1]]])
 
 
-@signs("t transpose")
-def _transpose(op: Op) -> Signature:
+def transpose(op: Op) -> Signature:
     order, (first, second) = list(range(op.result.rank)), op.args[1:] or (0, -1)
     order[first], order[second] = order[second], order[first]
     return Signature([range(len(order))], [order])
 
 
-@signs("select unbind")
-def _select(op: Op) -> Signature:
+def select(op: Op) -> Signature:
     labels = _all_but(op.args[0], op.named["dim"])
     return Signature([labels], [[label for label in labels if label is not None]] * len(op.values))
 
 
-@signs("select_scatter")
-def _select_scatter(op: Op) -> Signature:
+def select_scatter(op: Op) -> Signature:
     labels = _all_but(op.result, op.named["dim"])
     return Signature([labels, [label for label in labels if label is not None]], [labels])
 
 
-@signs(
-    "slice slice_scatter split split_with_sizes cat _softmax _log_softmax _safe_softmax _softmax_backward_data"
-    " _log_softmax_backward_data cumsum cumprod logcumsumexp cummax cummin sort topk glu glu_backward"
-)
-def _along_dim(op: Op) -> Signature | None:
+def along_dim(op: Op) -> Signature | None:
     ranks = {value.rank for value in (*op.operands, *op.values)}
     return _along(op, op.named["dim"]) if len(ranks) == 1 else None
 
 
-@signs("flip rev roll")
-def _along_dims(op: Op) -> Signature:
+def along_dims(op: Op) -> Signature:
     return _along(op, *reduced_dims(op))
 
 
-@signs("constant_pad_nd")
-def _pad(op: Op) -> Signature:
+def pad(op: Op) -> Signature:
     return _along(op, *(-1 - index // 2 for index, amount in enumerate(op.args[1]) if amount != 0))
 
 
-@signs("gather scatter scatter_add scatter_reduce")
-def _indexed_along_dim(op: Op) -> Signature:
+def indexed_along_dim(op: Op) -> Signature:
     # An index may be smaller than what it indexes, and then their rows do not correspond.
     tensors = [*tensor_arguments(op), op.result]
     uneven = [dim for dim, size in enumerate(op.result.shape) if not all(_has(x, dim, size) for x in tensors)]
@@ -126,27 +79,23 @@ def _has(value: Value, dim: int, size: object) -> bool:
     return dim < value.rank and same_size(value.shape[dim], size)
 
 
-@signs("index_select")
-def _index_select(op: Op) -> Signature | None:
+def index_select(op: Op) -> Signature | None:
     source, dim, index = op.args
     return Signature([_all_but(source, dim), [dim % source.rank][: index.rank]], [range(source.rank)])
 
 
-@signs("index_add index_copy index_fill")
-def _index_update(op: Op) -> Signature:
+def index_update(op: Op) -> Signature:
     labels = _all_but(op.result, op.named["dim"])
     _, index, *source = tensor_arguments(op)
     return Signature([labels, [None] * index.rank, *(labels[: value.rank] for value in source)], [labels])
 
 
-@signs("embedding")
-def _embedding(op: Op) -> Signature:
+def embedding(op: Op) -> Signature:
     rank = op.args[1].rank
     return Signature([[None, rank], range(rank)], [range(rank + 1)])
 
 
-@signs("index _unsafe_index")
-def _index(op: Op) -> Signature | None:
+def index(op: Op) -> Signature | None:
     source, indices = op.args[:2]
     tensors = [index for index in indices if index is not None]
     if any(index.dtype is torch.bool for index in tensors):
@@ -158,8 +107,7 @@ def _index(op: Op) -> Signature | None:
     return Signature(operands, [_indexed_labels(labels, picked)], broadcasts=True)
 
 
-@signs("index_put _unsafe_index_put")
-def _index_put(op: Op) -> Signature | None:
+def index_put(op: Op) -> Signature | None:
     base, indices, values = op.args[:3]
     tensors = [index for index in indices if index is not None]
     if any(index.dtype is torch.bool for index in tensors):
@@ -179,8 +127,7 @@ def _indexed_labels(labels: Labels, picked: Labels) -> list[Hashable]:
     return [*rest[:at], *picked, *rest[at:]]
 
 
-@signs("mm addmm bmm baddbmm")
-def _matmul(op: Op) -> Signature:
+def matmul(op: Op) -> Signature:
     batch = "b" * (op.result.rank - 2)
     if len(tensor_arguments(op)) == 2:
         return Signature([batch + "mk", batch + "kn"], [batch + "mn"], Combiner.SUM)
@@ -188,28 +135,22 @@ def _matmul(op: Op) -> Signature:
     return Signature([bias, batch + "mk", batch + "kn"], [batch + "mn"], broadcasts=True)
 
 
-@signs("mv")
-def _matrix_vector(op: Op) -> Signature:
+def matrix_vector(op: Op) -> Signature:
     return Signature(["mk", "k"], ["m"], Combiner.SUM)
 
 
-_COMBINERS = {"sum": Combiner.SUM, "amax": Combiner.MAX, "amin": Combiner.MIN, "any": Combiner.MAX, "all": Combiner.MIN}
+def reduction(combiner: Combiner | None = None) -> Callable[[Op], Signature]:
+    def rule(op: Op) -> Signature:
+        source, dims = op.args[0], reduced_dims(op)
+        kept = [dim for dim in range(source.rank) if dim not in dims]
+        labels = _all_but(source, *dims) if op.result.rank == source.rank else kept
+        # The positions that `max.dim` also returns do not combine.
+        return Signature([range(source.rank)], [labels] * len(op.values), None if op.unpacks else combiner)
+
+    return rule
 
 
-@signs(
-    "sum nansum mean prod amax amin aminmax max min argmax argmin any all logsumexp linalg_vector_norm var var_mean"
-    " std std_mean count_nonzero kthvalue median"
-)
-def _reduction(op: Op) -> Signature | None:
-    source, dims = op.args[0], reduced_dims(op)
-    kept = [dim for dim in range(source.rank) if dim not in dims]
-    labels = _all_but(source, *dims) if op.result.rank == source.rank else kept
-    combiner = _COMBINERS.get(f"a{op.name}" if op.name in ("max", "min") and not op.unpacks else op.name)
-    return Signature([range(source.rank)], [labels] * len(op.values), combiner)
-
-
-@signs("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
-def _norm(op: Op) -> Signature | None:
+def norm(op: Op) -> Signature | None:
     source, normalized = op.named["input"], len(op.named["normalized_shape"])
     rows = _all_but(source, *range(-normalized, 0))
 
@@ -221,7 +162,6 @@ def _norm(op: Op) -> Signature | None:
     return Signature(list(map(labels, tensor_arguments(op))), list(map(labels, op.values)), Combiner.SUM)
 
 
-@signs("_euclidean_dist")
-def _distances(op: Op) -> Signature | None:
+def distances(op: Op) -> Signature | None:
     """Not `_cdist_forward`: it picks its formula by the number of rows, so a shard might round differently."""
     return Signature([["m", None], ["n", None]], ["mn"]) if op.result.rank == 2 else None
