@@ -30,6 +30,7 @@ from lowtide.execute.failures import AsWrittenError, Transaction, make_final, re
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ops import Family, info_of
 from lowtide.options import Options
 from lowtide.patching import install_patches
 from lowtide.progress import progress
@@ -154,7 +155,7 @@ def _draws(module: fx.GraphModule) -> bool:
 
     Inductor's patterns could then fuse a dropout and change its numbers.
     """
-    calls = [node.target for node in module.graph.nodes if "attention" not in str(node.target)]
+    calls = [node.target for node in module.graph.nodes if info_of(node.target).family is not Family.ATTENTION]
     return any(torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) for target in calls)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from lowtide.compat.dispatch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
 from lowtide.compat.torchscript import FakeTensorMode
+from lowtide.graph.ops import Family, info_of
 
 aten = torch.ops.aten
 
@@ -79,7 +80,7 @@ class _Recorder(TorchDispatchMode):
             raise
         if traits_of(op).written or any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):
             self.follow_grad_mode()
-            target, args = (between_graphs, (op, *args)) if "_rnn" in op.name() else (op, args)
+            target, args = (between_graphs, (op, *args)) if info_of(op).family is Family.RECURRENT else (op, args)
             self._bind(result, self.graph.call_function(target, *tree_map(self.operand, (args, kwargs))))
         return result
 

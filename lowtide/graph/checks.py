@@ -15,6 +15,8 @@ from lowtide.compat.schemas import HigherOrderOperator, OpOverload, Traits, trai
 from lowtide.graph.cached import remembered
 from lowtide.graph.ir import Graph, Intrinsic, Op, leaves
 
+_COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
+
 
 class Check(Intrinsic):
     traits = Traits(ordered=True)
@@ -59,7 +61,7 @@ def _may_raise(target: Any, arguments: Any = ()) -> bool:
         parts = [part for part in target.modules() if isinstance(part, fx.GraphModule)]
         return any(_may_raise(node.target) for part in parts for node in part.graph.nodes)
     # Collectives keep their order too, but an update need not wait for those of other weights.
-    return isinstance(target, OpOverload) and traits_of(target).ordered and "c10d" not in target.namespace
+    return isinstance(target, OpOverload) and traits_of(target).ordered and target.namespace not in _COLLECTIVES
 
 
 def writes_an_input(graph: Graph, op: Op) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lowtide.compat.schemas import OpOverload, Traits, argument_names, bind_arguments, traits_of
+from lowtide.compat.schemas import OWN_NAMESPACES, OpOverload, Traits, argument_names, bind_arguments, traits_of
 from lowtide.graph.cached import cached_property
 from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, product, same_size, text_of
 
@@ -157,8 +157,10 @@ class Op:
 
     @cached_property
     def name(self) -> str:
+        """A custom op's name includes its namespace, so that a user's `sum` is never taken for ATen's."""
         if isinstance(self.target, OpOverload):
-            return self.target.overloadpacket.__name__
+            name, namespace = self.target.overloadpacket.__name__, self.target.namespace
+            return name if namespace in OWN_NAMESPACES else f"{namespace}::{name}"
         return getattr(self.target, "__name__", None) or str(self.target)
 
     def but(self, **changes: Any) -> Op:

@@ -9,7 +9,6 @@ from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.ops.arguments import reduced_dims as reduced_dims
-from lowtide.graph.ops.table import ENTRIES
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -17,7 +16,6 @@ RESHAPES = {aten.view.default, aten._unsafe_view.default, aten.reshape.default}
 CASTS = {aten._to_copy.default, prims.convert_element_type.default}
 PRODUCTS = {aten.mm.default, aten.bmm.default}
 PRODUCTS_WITH_BIAS = {aten.addmm.default, aten.baddbmm.default}
-FACTORIES = frozenset(name for name, entry in ENTRIES.items() if entry.kind is Kind.FACTORY)
 
 
 @remembered
@@ -90,8 +88,6 @@ def is_zeros(graph: Graph, value: object) -> bool:
         return isinstance(value, (int, float)) and value == 0
     op = graph.producer.get(graph.base(value))
     if op is None or graph.root(value) in graph.written:
-        return False
-    if getattr(op.target, "namespace", "") not in ("aten", "prims"):
         return False
     if op.name in ("full", "full_like", "new_full"):
         return is_zeros(graph, op.named["fill_value"])

@@ -92,7 +92,7 @@ def _without_copies(graph: Graph) -> Graph:
 
 def _without_template(op: Op) -> Op:
     """`ones_like(loss)` does not need the loss, and nothing should wait for it on that account."""
-    if op.name not in _FILLS or getattr(op.target, "namespace", "") != "aten":
+    if op.name not in _FILLS or not isinstance(op.target, OpOverload):
         return op
     result, fill = op.result, op.named.get("fill_value", _FILLS[op.name])
     if isinstance(fill, Value) or not result.has_strides(dense_strides(result.shape)):

@@ -31,13 +31,10 @@ from lowtide.compat.dispatch import (
 )
 from lowtide.compat.float64 import FLOAT64_FORMS
 from lowtide.compat.threads import Switch
+from lowtide.graph.ops import info_of
 
 aten = torch.ops.aten
 T = TypeVar("T")
-
-# These ops are tagged as random only for an optional part, such as attention's dropout. Their results also depend on
-# their inputs, so they must be computed again and cannot be replayed.
-_FUSED_WITH_DRAW = ("attention", "rnn", "lstm", "rrelu")
 
 
 class ReplayError(RuntimeError):
@@ -116,8 +113,9 @@ def _widened(value: Any) -> Any:
 def _is_draw(op: OpOverload, arguments: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    if not any(word in op.name() for word in _FUSED_WITH_DRAW):
+    if not info_of(op).draws_inside:
         return True
+    # Its results also depend on its inputs, so they must be computed again and cannot be replayed.
     if arguments.get("dropout_p") or arguments.get("training") or (arguments.get("dropout") and arguments.get("train")):
         raise ReplayError(f"{op} draws inside its kernel, so its numbers cannot be replayed in float64")
     return False

@@ -15,6 +15,7 @@ from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_heavy, is_inlinable, is_reduction
+from lowtide.graph.ops import Kind, info
 from lowtide.graph.sizes import symbols_in
 from lowtide.target.devices import is_cpu
 from lowtide.target.segments import Segment, donations, segmented
@@ -29,11 +30,6 @@ _INLINING_IN_GPU_LOOPS = Inlining(32, 32, 150)
 # residual sum has five or six reads.
 _INLINING_INTO_BACKWARD = USUAL_INLINING._replace(reads_if_shared=8)
 
-# A generated copy of the first operand, then a write into that copy.
-_SCATTERS = {
-    "scatter", "scatter_add", "scatter_reduce", "index_put", "_unsafe_index_put", "index_add",
-    "_unsafe_masked_index_put_accumulate",
-}  # fmt: skip
 _BUFFERED = {"cat", "copy_", "cumsum", "avg_pool2d", "_low_memory_max_pool_with_offsets", "avg_pool2d_backward"}
 
 
@@ -81,9 +77,14 @@ def _call(graph: Graph, op: Op) -> Kernel:
     return Kernel(op, op.operands, op.values if allocates(op) else (), overwritable=taken)
 
 
+def _is_scatter(op: Op) -> bool:
+    """Generated code copies the first operand, and then writes into that copy."""
+    return info(op).kind is Kind.SCATTER and not op.writes
+
+
 @remembered
 def _is_library_call(op: Op) -> bool:
-    return not (is_inlinable(op) or is_reduction(op) or op.name in _SCATTERS or op.name in _BUFFERED)
+    return not (is_inlinable(op) or is_reduction(op) or _is_scatter(op) or op.name in _BUFFERED)
 
 
 class _Fusion:
@@ -103,7 +104,7 @@ class _Fusion:
         kernels = list(self._without_internal_buffers(list(self._buffered())))
         for kernel, following in pairwise(kernels):
             on_cpu = is_cpu(kernel.op.values[0].device)
-            kernel.frees = not (on_cpu and kernel.fused and following.fused and kernel.op.name not in _SCATTERS)
+            kernel.frees = not (on_cpu and kernel.fused and following.fused and not _is_scatter(kernel.op))
         for kernel in kernels[:1]:
             kernel.enters = Entry(self.segment, self.donated, len(kernels))
         return kernels

@@ -13,14 +13,15 @@ from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import (
-    FACTORIES,
     allocates,
     compares_bits,
+    is_factory,
     is_inlinable,
     is_low_precision,
     is_pointwise,
     is_product,
 )
+from lowtide.graph.ops import info
 from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
 from lowtide.graph.transfers import moves_host_scalar
@@ -56,8 +57,7 @@ def is_generated(op: Op) -> bool:
 
 def needs_compiling(op: Op) -> bool:
     """Inductor's own ops have only reference code outside it, which makes temporaries that the model does not know."""
-    is_template = isinstance(op.target, HigherOrderOperator) or getattr(op.target, "namespace", "") == "inductor"
-    return is_template or op.name.startswith("_low_memory")
+    return info(op).needs_compiling
 
 
 def segmented(graph: Graph) -> list[Op | Segment]:
@@ -119,8 +119,8 @@ def _gains_from_fusion(run: list[Op]) -> bool:
         return True
     if all(value.numel == 1 and value.device.type == "cpu" for op in run for value in (*op.operands, *op.values)):
         return False  # such as an optimizer's bias corrections
-    fusible = [op for op in run if not is_product(op) and op.name not in FACTORIES and not op.writes]
-    if len(fusible) == 1 and not any(op.writes or op.name in FACTORIES for op in run):
+    fusible = [op for op in run if not is_product(op) and not is_factory(op) and not op.writes]
+    if len(fusible) == 1 and not any(op.writes or is_factory(op) for op in run):
         return False
     return len(fusible) > _FEW or any(value.numel != 1 for op in fusible for value in (*op.operands, *op.values))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Op
-from lowtide.graph.kinds import FACTORIES, is_heavy, is_inlinable
+from lowtide.graph.kinds import is_factory, is_heavy, is_inlinable
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import ops_to_repeat
 from lowtide.passes.recompute.repeat import can_run_again, with_repeats
@@ -30,7 +30,7 @@ def partitioned(graph: Graph, context: Context) -> Graph:
     stored = _read_by_library_calls(graph, boundary)
 
     def price(op: Op) -> int | None:
-        is_free = is_inlinable(op) and op not in stored if fuses else op.name in FACTORIES
+        is_free = is_inlinable(op) and op not in stored if fuses else is_factory(op)
         return 0 if is_free and not op.is_ordered else None
 
     return with_repeats(graph, boundary, ops_to_repeat(graph, boundary, price))

@@ -10,6 +10,7 @@ import torch
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy, is_plain_add
+from lowtide.graph.ops import Family, info
 from lowtide.graph.simplify import escaping
 
 aten = torch.ops.aten
@@ -127,6 +128,6 @@ def _data(op: Op) -> Sequence[Value]:
 
     That leaves out BatchNorm's running statistics in training. They pass from term to term, but do not couple them.
     """
-    if "batch_norm" not in op.name or not op.named.get("training", op.named.get("train")):
+    if info(op).family is not Family.BATCH_NORM or not op.named.get("training", op.named.get("train")):
         return op.operands
     return [x for x in op.operands if x is not op.named.get("running_mean") and x is not op.named.get("running_var")]

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lowtide.graph.ops import Family, info_of
+
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 
 def with_wide_statistics(table: Decompositions) -> dict[Any, Callable[..., Any]]:
-    return {op: partial(_widely, define) if "batch_norm" in str(op) else define for op, define in table.items()}
+    norms = [op for op in table if info_of(op).family is Family.BATCH_NORM]
+    return {**table, **{op: partial(_widely, table[op]) for op in norms}}
 
 
 def _widely(define: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

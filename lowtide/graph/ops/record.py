@@ -21,6 +21,15 @@ class Kind(enum.Enum):
     HEAVY = enum.auto()  # any other op whose time goes by its arithmetic, and not by the bytes that it moves
 
 
+class Family(enum.Enum):
+    """Ops that do one job, on different devices or in different directions."""
+
+    NONE = enum.auto()
+    ATTENTION = enum.auto()
+    RECURRENT = enum.auto()
+    BATCH_NORM = enum.auto()
+
+
 class Scratch(enum.Flag):
     """Why a kernel takes memory beyond its results. `target/scratch/` says what each reason costs on each device."""
 
@@ -78,6 +87,7 @@ class OpInfo:
     """The defaults are safe for any op: it is never split, and nothing moves through it."""
 
     kind: Kind = Kind.OPAQUE
+    family: Family = Family.NONE
     # It has no effect but its results. For torch's ops this is read from the schema.
     pure: bool = False
     # The groups of argument positions that it is linear in, one group at a time.
@@ -98,8 +108,8 @@ class OpInfo:
     uninitialised: bool = False
     # It addresses its operand's storage, so it would see any change of layout.
     reads_storage: bool = False
-    # In training it only updates `running_mean` and `running_var`, and its results do not depend on them.
-    running_statistics: bool = False
+    # It is tagged as random only for an optional part, such as attention's dropout.
+    draws_inside: bool = False
     # Its kernel reads each row's statistics as if they were contiguous.
     contiguous_statistics: bool = False
     # Outside Inductor it has only reference code, whose temporaries the memory model does not know.

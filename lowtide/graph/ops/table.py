@@ -15,7 +15,7 @@ from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import ADD_PRODUCT
 from lowtide.graph.ir import Intrinsic, Op
 from lowtide.graph.ops import flops, splits
-from lowtide.graph.ops.record import Combiner, Kind, OpInfo, Scratch
+from lowtide.graph.ops.record import Combiner, Family, Kind, OpInfo, Scratch
 
 ENTRIES: dict[str, OpInfo] = {}
 _USERS: dict[OpOverload, OpInfo] = {}
@@ -26,11 +26,16 @@ _UNKNOWN = OpInfo()
 def info(op: Op) -> OpInfo:
     if isinstance(op.target, Intrinsic):  # not cached by target, which would keep loops and constants alive
         return ENTRIES["addmm_"] if op.target is ADD_PRODUCT else _UNKNOWN
-    return info_of(op.target) if isinstance(op.target, (OpOverload, HigherOrderOperator)) else _UNKNOWN
+    return info_of(op.target)
+
+
+def info_of(target: Any) -> OpInfo:
+    """The same for whatever an FX node or a dispatch mode calls."""
+    return _looked_up(target) if isinstance(target, (OpOverload, HigherOrderOperator)) else _UNKNOWN
 
 
 @cache
-def info_of(target: OpOverload | HigherOrderOperator) -> OpInfo:
+def _looked_up(target: OpOverload | HigherOrderOperator) -> OpInfo:
     if isinstance(target, HigherOrderOperator):
         return replace(ENTRIES.get(target.name(), _UNKNOWN), needs_compiling=True)
     if target.namespace not in OWN_NAMESPACES:  # a user's `sum` is not ATen's
@@ -46,7 +51,7 @@ def set_info(target: OpOverload, record: OpInfo) -> None:
     """Enter a user's op. `lowtide.describe_op` checks the record first."""
     _USERS[target] = record
     declare_purity(target, pure=record.pure)
-    info_of.cache_clear()
+    _looked_up.cache_clear()
 
 
 def _op(names: str, kind: Kind = Kind.OPAQUE, **facts: Any) -> None:
@@ -88,6 +93,7 @@ _op(
     transcendental=True,
 )
 _op("native_dropout", scratch=Scratch.CPU_TEMPORARY)
+_op("rrelu rrelu_ rrelu_with_noise rrelu_with_noise_ rrelu_with_noise_functional", draws_inside=True)
 
 # Factories.
 _op("full zeros ones", Kind.FACTORY, split=splits.elementwise, sized=True)
@@ -160,6 +166,7 @@ _op("_masked_softmax_backward", linear=FIRST, transcendental=True, scratch=Scrat
 _op("cumsum", linear=FIRST, split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, direct_out=True)
 _op("cumprod", split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS)
 _op("logcumsumexp", split=splits.along_dim, transcendental=True)
+_op("_logcumsumexp", transcendental=True)
 _op("cummax cummin glu", split=splits.along_dim)
 _op("glu_backward", linear=FIRST, split=splits.along_dim)
 _op("sort", split=splits.along_dim, scratch=Scratch.SORTED_ROWS)
@@ -177,11 +184,13 @@ _op(
 _op("native_group_norm", scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op("native_group_norm_backward", linear=FIRST, scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op(
-    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional cudnn_batch_norm miopen_batch_norm",
-    running_statistics=True,
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_no_update"
+    " _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional cudnn_batch_norm"
+    " miopen_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward _batch_norm_impl_index_backward",
+    family=Family.BATCH_NORM,
 )
-_op("native_batch_norm_backward", linear=FIRST, scratch=Scratch.CPU_TEMPORARY, running_statistics=True)
-_op("batch_norm_backward", linear=FIRST, running_statistics=True)
+_op("native_batch_norm_backward", linear=FIRST, scratch=Scratch.CPU_TEMPORARY, family=Family.BATCH_NORM)
+_op("batch_norm_backward", linear=FIRST, family=Family.BATCH_NORM)
 
 # Matrix products.
 _op("mm bmm", Kind.PRODUCT, linear=EITHER, split=splits.matmul, flops=flops.product, direct_out=True)
@@ -206,17 +215,32 @@ _op(
     flops=flops.backward_of(flops.convolution),
     scratch=Scratch.CONVOLUTION,
 )
-_op("_convolution cudnn_convolution mkldnn_convolution miopen_convolution", Kind.HEAVY, flops=flops.convolution)
-_op("mkldnn_rnn_layer _cudnn_rnn miopen_rnn", Kind.HEAVY, flops=flops.like_a_product)
+_op(
+    "_convolution cudnn_convolution cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu"
+    " mkldnn_convolution miopen_convolution miopen_convolution_transpose miopen_depthwise_convolution",
+    Kind.HEAVY,
+    flops=flops.convolution,
+)
+_op("lstm rnn_tanh rnn_relu _lstm_mps", draws_inside=True)
+_op("_cudnn_rnn_flatten_weight", family=Family.RECURRENT)
+_op(
+    "mkldnn_rnn_layer _cudnn_rnn miopen_rnn",
+    Kind.HEAVY,
+    family=Family.RECURRENT,
+    flops=flops.like_a_product,
+    draws_inside=True,
+)
 _op(
     "mkldnn_rnn_layer_backward _cudnn_rnn_backward miopen_rnn_backward",
     Kind.HEAVY,
+    family=Family.RECURRENT,
     flops=flops.backward_of(flops.like_a_product),
 )
 
 # Attention.
-_FORWARD: dict[str, Any] = {"kind": Kind.HEAVY, "flops": flops.attention}
-_BACKWARD: dict[str, Any] = {"kind": Kind.HEAVY, "flops": flops.backward_of(flops.attention), "linear": FIRST}
+_ATTENTION: dict[str, Any] = {"kind": Kind.HEAVY, "family": Family.ATTENTION, "draws_inside": True}
+_FORWARD = _ATTENTION | {"flops": flops.attention}
+_BACKWARD = _ATTENTION | {"flops": flops.backward_of(flops.attention), "linear": FIRST}
 _op("_scaled_dot_product_flash_attention_for_cpu", **_FORWARD, scratch=Scratch.CPU_ATTENTION)
 _op("_scaled_dot_product_flash_attention_for_cpu_backward", **_BACKWARD, scratch=Scratch.CPU_ATTENTION)
 _op("_scaled_dot_product_efficient_attention", **_FORWARD, scratch=Scratch.EFFICIENT_ATTENTION)
@@ -226,9 +250,11 @@ _op("_scaled_dot_product_cudnn_attention_backward", **_BACKWARD, scratch=Scratch
 _op(
     "_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention _scaled_dot_product_attention_math_for_mps"
     " _scaled_dot_product_fused_attention_overrideable _flash_attention_forward _efficient_attention_forward"
-    " _cudnn_attention_forward _native_multi_head_attention",
+    " _cudnn_attention_forward _native_multi_head_attention _flash_attention_forward_no_dropout_inplace"
+    " scaled_dot_product_attention _scaled_dot_product_attention_math",
     **_FORWARD,
 )
+_op("_triton_scaled_dot_attention", **_ATTENTION, flops=flops.like_a_product)
 _op(
     "_scaled_dot_product_fused_attention_overrideable_backward _flash_attention_backward _efficient_attention_backward"
     " _cudnn_attention_backward",
@@ -244,6 +270,7 @@ for _name in (
     *("fractional_max_pool3d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_linear1d"),
     *("upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d", "_upsample_nearest_exact1d"),
     *("_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    "_upsample_lanczos2d_aa",
 ):
     _op(_name, scratch=Scratch.CONTIGUOUS_IMAGES)
     _op(f"{_name}_backward", linear=FIRST, scratch=Scratch.CONTIGUOUS_IMAGES)
