@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from lowtide.graph.intrinsics import CUT, Constant, OnDemand
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import factors, is_heavy, is_low_precision, is_product
+from lowtide.graph.kinds import is_heavy, is_low_precision
+from lowtide.graph.ops import Kind, info
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.target.kernels import Kernel
 from lowtide.target.machines import CPU, machine_for
 from lowtide.target.scratch import scratch_bytes
 
-_TRANSCENDENTAL = ("exp", "log", "tanh", "sigmoid", "erf", "gelu", "silu", "softmax", "sin", "cos", "softplus")
 _CACHE_SPEEDUP = 2.5
 # In seconds. The driver queues about a thousand launches, and then makes the host wait.
 _LONGEST_QUEUE = 0.02
@@ -51,7 +51,7 @@ class Costs:
         machine = machine_for(op.result.device)
         entry = machine.entry if kernel.enters else 0
         moved = sum(map(self._touched, (*kernel.reads, *op.values)))
-        if op.writes and op.name.startswith(("index_put", "index_add", "scatter")):
+        if op.writes and info(op).kind is Kind.SCATTER:
             moved -= 2 * self._touched(op.result)
         if moved <= _SCALAR_BYTES:  # such as an optimizer's bias corrections, which the host works out
             return Time(_SCALAR_SECONDS + entry, 0.0)
@@ -79,16 +79,11 @@ def overlapped(times: Iterable[Time]) -> Iterator[float]:
 
 def arithmetic_seconds(op: Op, sizes: Sizes) -> float:
     machine = machine_for(op.result.device)
-    if is_heavy(op):
-        return _flops(op, sizes) / machine.flops(next(filter(is_low_precision, op.operands), op.result).dtype)
-    slow = op.is_random or _is_transcendental(op.name)
+    if flops := info(op).flops:
+        return flops(op, sizes) / machine.flops(next(filter(is_low_precision, op.operands), op.result).dtype)
+    slow = op.is_random or info(op).transcendental
     elements = max(evaluate(value.numel, sizes) for value in (*op.values, *op.operands[:1] * (not op.writes)))
     return elements * (machine.transcendental if slow else machine.element)
-
-
-@cache
-def _is_transcendental(name: str) -> bool:
-    return any(word in name for word in _TRANSCENDENTAL) and "logical" not in name
 
 
 def touched_bytes(value: Value, sizes: Sizes) -> int:
@@ -96,17 +91,3 @@ def touched_bytes(value: Value, sizes: Sizes) -> int:
         return value.nbytes(sizes)
     spanned = [size for size, stride in zip(value.shape, value.stride, strict=True) if stride != 0]
     return math.prod(concrete(spanned, sizes)) * value.dtype.itemsize
-
-
-def _flops(op: Op, sizes: Sizes) -> float:
-    named, passes = op.named, 2.5 if "backward" in op.name else 1
-    if is_product(op):
-        return 2 * evaluate(op.result.numel, sizes) * evaluate(factors(op)[0].shape[-1], sizes)
-    if "query" in named and "key" in named:
-        pairs = evaluate(named["query"].numel, sizes) * evaluate(named["key"].shape[-2], sizes)
-        return passes * 4 * pairs / (2 if named.get("is_causal") else 1)
-    if isinstance(weight := named.get("weight"), Value):
-        output = named.get("grad_output", op.result)
-        return passes * 2 * evaluate(output.numel, sizes) * math.prod(concrete(weight.shape[1:], sizes))
-    largest = max(op.operands, key=lambda value: value.nbytes(sizes))
-    return passes * 2 * evaluate(largest.numel, sizes) * max(concrete(op.result.shape[-1:], sizes), default=1)

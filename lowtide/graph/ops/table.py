@@ -239,8 +239,8 @@ _op(
 
 # Attention.
 _ATTENTION: dict[str, Any] = {"kind": Kind.HEAVY, "family": Family.ATTENTION, "draws_inside": True}
-_FORWARD = _ATTENTION | {"flops": flops.attention}
-_BACKWARD = _ATTENTION | {"flops": flops.backward_of(flops.attention), "linear": FIRST}
+_FORWARD: dict[str, Any] = _ATTENTION | {"flops": flops.attention}
+_BACKWARD: dict[str, Any] = _ATTENTION | {"flops": flops.backward_of(flops.attention), "linear": FIRST}
 _op("_scaled_dot_product_flash_attention_for_cpu", **_FORWARD, scratch=Scratch.CPU_ATTENTION)
 _op("_scaled_dot_product_flash_attention_for_cpu_backward", **_BACKWARD, scratch=Scratch.CPU_ATTENTION)
 _op("_scaled_dot_product_efficient_attention", **_FORWARD, scratch=Scratch.EFFICIENT_ATTENTION)

@@ -8,7 +8,7 @@ import torch
 
 from lowtide.graph.intrinsics import Replay
 from lowtide.graph.ir import Op, Value, leaves, map_leaves
-from lowtide.graph.ops import Kind, Scratch, info
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import Sizes
 from lowtide.target.devices import is_cpu
 from lowtide.target.scratch import cpu, cuda
