@@ -14,10 +14,14 @@ __all__ = [
     "Verification",
     "accumulate",
     "apply_passes",
+    "describe_op",
     "explain",
     "plan_offsets",
+    "register_pass",
+    "register_rewrite",
     "remove_patches",
     "truncated_backward",
+    "unregister",
     "verify",
 ]
 
@@ -26,10 +30,13 @@ try:
     from lowtide import moved
     from lowtide.api import apply_passes
     from lowtide.checking import MismatchError, Verification, verify
+    from lowtide.graph.ops.describe import describe_op
     from lowtide.offsets import plan_offsets
     from lowtide.patching import remove_patches
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
+    from lowtide.rewrites.sites import register_rewrite
+    from lowtide.stages import register_pass, unregister
     from lowtide.training.accumulate import Accumulated, accumulate
     from lowtide.training.truncate import Truncated, truncated_backward
 

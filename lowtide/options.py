@@ -12,22 +12,8 @@ from typing import Any, Literal
 
 EXECUTORS = ("inductor", "aten")
 
-RULES = (
-    "fold_broadcast",
-    "fold_gradient",
-    "contract",
-    "accumulate",
-    "fuse_chain",
-    "defer_output",
-    "defer_scale",
-    "short_sums",
-    "stream",
-    "shard",
-    "recompute",
-    "keep_factors",
-    "schedule",
-    "reuse",
-)
+# The names that `disable` takes. These two are parts of other passes; each stage adds its own when it is registered.
+RULES = ["defer_scale", "short_sums"]
 
 _BUDGET_FORMS = 'None, "min", a number of bytes such as 6 << 30 or 6e9, or a size such as "6GiB", "6 GB" or "6g"'
 _SIZE = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d+)?)\s*(?P<prefix>[kmgt]?)(?P<suffix>ib|i|b|bytes?|)")

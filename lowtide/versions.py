@@ -30,7 +30,7 @@ def warn_if_untested() -> None:
 
 def unrewritten(error: Exception, target: Any = _NOTHING, /, **options: Any) -> Any:
     """What `apply_passes` does where `error` shows that it cannot work with this torch."""
-    strict = Options.parse(options).strict
+    strict = Options.parse(options | {"disable": ()}).strict  # the passes may not have loaded, nor their names
     if target is _NOTHING:
         return partial(unrewritten, error, **options)
     survive(error, f"using torch {torch.__version__}", "The code runs unrewritten", strict=strict)

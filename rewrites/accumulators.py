@@ -19,6 +19,7 @@ from lowtide.graph.kinds import CASTS, PRODUCTS, RESHAPES, is_low_precision, is_
 from lowtide.graph.ownership import Ownership
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.proposals import Candidate, Context, Proposal, summary
+from lowtide.stages import register_pass
 
 aten = torch.ops.aten
 
@@ -30,6 +31,7 @@ _MASKED_SCATTER = aten._unsafe_masked_index_put_accumulate.default
 _WORTHWHILE = 0.03
 
 
+@register_pass(group="late")
 def accumulate(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph = candidate.graph
     smallest = _WORTHWHILE * candidate.estimate.working

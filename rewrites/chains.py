@@ -21,6 +21,7 @@ from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.proposals import Candidate, Context, Proposal, summary
+from lowtide.stages import register_pass
 
 aten = torch.ops.aten
 
@@ -58,6 +59,7 @@ class Term:
         return replace(self, scale=self.scale * scale)
 
 
+@register_pass(group="late")
 def fuse_chain(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     if context.options.executor != "aten":
         return  # a generated kernel takes the whole chain at once

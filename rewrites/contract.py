@@ -14,11 +14,12 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import reduced_dims
 from lowtide.proposals import Context
 from lowtide.rewrites.batched import without_dims
-from lowtide.rewrites.sites import Replacement
+from lowtide.rewrites.sites import Replacement, register_rewrite
 
 aten = torch.ops.aten
 
 
+@register_rewrite
 def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
     multiplication = graph.producer.get(op.args[0]) if op.target is aten.sum.dim_IntList else None
     if multiplication is None or multiplication.target is not aten.mul.Tensor:

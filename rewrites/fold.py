@@ -15,11 +15,12 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import factors, is_plain_add, reduced_dims
 from lowtide.proposals import Context
 from lowtide.rewrites.batched import Matrices, is_cast, multiply, regroups_batch, swaps_last_two, unflattened
-from lowtide.rewrites.sites import Replacement
+from lowtide.rewrites.sites import Replacement, register_rewrite
 
 aten = torch.ops.aten
 
 
+@register_rewrite(before="contract")
 def fold_broadcast(graph: Graph, op: Op, context: Context) -> Replacement | None:
     if op.target not in (aten.bmm.default, aten.baddbmm.default) or op.result.numel == 0:
         return None
@@ -41,6 +42,7 @@ def _with_bias(products: Tensor, bias: Tensor, beta: float, alpha: float) -> Ten
     return products if beta == 0 else products.add(bias, alpha=beta)  # with beta 0, a NaN in the bias is not read
 
 
+@register_rewrite(before="fold_broadcast")
 def fold_gradient(graph: Graph, op: Op, context: Context) -> Replacement | None:
     if op.target is not aten.sum.dim_IntList or op.args[0].rank < 3 or op.args[0].numel == 0:
         return None

@@ -1,14 +1,17 @@
-"""Applying one identity wherever it matches."""
+"""Applying one identity wherever it matches, and `register_rewrite`, which makes a stage of that."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, overload
 
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.ops import info
 from lowtide.graph.simplify import simplified
 from lowtide.proposals import Candidate, Context, Pass, Proposal, summary
+from lowtide.stages import F, Stage, add_stage, rule_of
 
 # When all the sites together raise the peak, up to this many are tried one by one.
 _MOST_TRIED_ALONE = 16
@@ -23,6 +26,22 @@ class Replacement:
 
 
 Identity = Callable[[Graph, Op, Context], "Replacement | None"]
+
+
+@overload
+def register_rewrite(identity: F, /, *, name: str | None = ..., before: str | None = ...) -> F: ...
+@overload
+def register_rewrite(*, name: str | None = ..., before: str | None = ...) -> Callable[[F], F]: ...
+def register_rewrite(identity: Any = None, /, *, name: str | None = None, before: str | None = None) -> Any:
+    """A decorator that adds `identity(graph, op, context)`, which gives a `Replacement` or None, to every later search.
+
+    It is an early stage, and `name` and `before` are as for `register_pass`. docs/extending.md has an example.
+    """
+    if identity is None:
+        return partial(register_rewrite, name=name, before=before)
+    rule = rule_of(identity, name, "graph", "op", "context")
+    add_stage(Stage(rule, everywhere(rule, identity)), identity, "early", before)
+    return identity
 
 
 def everywhere(rule: str, identity: Identity) -> Pass:

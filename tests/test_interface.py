@@ -115,7 +115,7 @@ def test_explain_changes_nothing_and_accounts_for_the_whole_saving(data):
     ("options", "error", "message"),
     [
         ({"shardsize": 4}, TypeError, "unknown option 'shardsize' .did you mean 'shard_size'.*budget, executor"),
-        ({"disable": ["chunk"]}, ValueError, "unknown pass 'chunk'.*fold_broadcast.*shard"),
+        ({"disable": ["chunk"]}, ValueError, "unknown pass 'chunk'.*shard.*fold_broadcast"),
         ({"executor": "triton"}, ValueError, "unknown executor 'triton'.*'inductor', 'aten'"),
         ({"shard_size": 0}, ValueError, "at least 1"),
         ({"shard_size": 2.5}, ValueError, "whole number"),

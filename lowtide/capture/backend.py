@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
 
+from lowtide import registrations
 from lowtide.capture.aliases import sharing_of
 from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.fallbacks import fall_back
@@ -59,9 +60,10 @@ class _Obstacle(Exception):
 
 @dataclass(frozen=True)
 class Backend:
-    """Equal options make equal backends, so that Dynamo reuses what it compiled for another."""
+    """Equal options and registrations make equal backends, so that Dynamo reuses what it compiled for another."""
 
     options: Options
+    registered: int = field(default_factory=registrations.version)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         install_patches()

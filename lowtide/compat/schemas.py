@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-__all__ = ["HigherOrderOperator", "OpOverload", "Traits", "argument_names", "bind_arguments", "traits_of"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "Traits", "argument_names", "traits_of"]
 
 aten = torch.ops.aten
 
@@ -72,6 +72,17 @@ def overload_of(op: Any) -> OpOverload | None:
 
 def argument_names(target: OpOverload) -> list[str]:
     return [argument.name for argument in target._schema.arguments]
+
+
+def tensor_slots(target: OpOverload) -> tuple[list[str], list[bool]]:
+    """The names of the arguments that take tensors, optional ones and lists included, and which results are such."""
+    schema = target._schema
+    names = [each.name for each in schema.arguments if _holds_tensors(each.type)]
+    return names, [_holds_tensors(each.type) for each in schema.returns]
+
+
+def _holds_tensors(kind: Any) -> bool:
+    return isinstance(kind, torch.TensorType) or any(map(_holds_tensors, kind.containedTypes()))
 
 
 def bind_arguments(target: OpOverload, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import astuple
 import torch
 
 from lowtide.compat.symbolic import Scope
-from lowtide.graph.builder import Builder
+from lowtide.graph.builder import Builder, laid_out
 from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value, map_leaves
 from lowtide.graph.kinds import is_factory
@@ -17,7 +17,7 @@ from lowtide.graph.ops import info
 from lowtide.graph.sizes import Size, dense_strides
 from lowtide.passes.shard import windows
 from lowtide.passes.shard.rows import into_rows
-from lowtide.passes.shard.split import Combiner, Placement, Split
+from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
 
 aten = torch.ops.aten
 
@@ -82,6 +82,8 @@ class Body:
         if info(op).contiguous_statistics:
             pairs = zip(shards, placement.operands, strict=True)
             shards = [self._contiguous(x) if split and x.shape[-1] == 1 else x for x, split in pairs]
+        if info(op).keeps_layouts:
+            shards = list(map(self._laid_out_like, shards, tensor_arguments(op), placement.operands))
         remaining = iter(shards)
         args, kwargs = map_leaves((op.args, dict(op.kwargs)), lambda x: next(remaining) if isinstance(x, Value) else x)
         results = {
@@ -97,6 +99,16 @@ class Body:
     def _contiguous(self, shard: Value) -> Value:
         copy = shard.like(stride=dense_strides(shard.shape))
         return self.builder.emit(aten.clone.default, shard, memory_format=torch.contiguous_format, result=copy)
+
+    def _laid_out_like(self, shard: Value, whole: Value, split: Split | None) -> Value:
+        """A shard of a dense tensor has gaps, unless it was cut along the outermost dimension."""
+        if split is None or not whole.is_dense(self.graph.sizes):
+            return shard
+        if not shard.has_strides(self.with_rows(whole, split, ROWS).stride):
+            return self.builder.trace(laid_out, shard, whole.layout(self.graph.sizes))
+        if whole.has_strides(dense_strides(whole.shape)):  # a free check, in case a kernel chose other strides
+            return self.builder.emit(aten.contiguous.default, shard, result=shard.like())
+        return shard
 
     def _masked(self, shard: Value, split: Split | None, combiner: Combiner) -> Value:
         if split is None or split.window is None:

@@ -66,7 +66,8 @@ def _place_by_signature(op: Op, signature: Signature, index: int, split: Split) 
     for value, labels in zip(op.values, signature.results, strict=True):
         is_reduced = not any(label in sizes for label in labels)
         result = signature.combiner if is_reduced else _matching(value.shape, labels, sizes, split)
-        if result is None:
+        # The rows outside a window are masked, and the mask must keep them out of a partial result.
+        if result is None or (is_reduced and split.window and not signature.ignores_zeros):
             return None
         results.append(result)
     return Placement(tuple(operands), tuple(results))

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lowtide.compat.schemas import OWN_NAMESPACES, OpOverload
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import evaluate
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
@@ -170,7 +172,9 @@ def _explain_obstacle(attempt: Attempt, context: Context) -> None:
         elif op.is_random:
             context.refuse("shard", f"{op.name} draws random numbers for all of {tensor} at once", op.origin)
         elif op.target is not CUT and not isinstance(op.target, (Loop, OnDemand)):
-            context.refuse("shard", f"{op.name} has no rule for a shard of {tensor}", op.origin)
+            is_custom = isinstance(op.target, OpOverload) and op.target.namespace not in OWN_NAMESPACES
+            hint = "give it one with lowtide.describe_op" if is_custom and not info(op).split else ""
+            context.refuse("shard", f"{op.name} has no rule for a shard of {tensor}", op.origin, hint)
         else:
             continue
         return

@@ -73,13 +73,15 @@ class Signature:
 
     A dimension may be split where it has a label; one labelled None must stay whole. If a result lacks the label, each
     shard gives a partial result, and `combiner` says how those combine. With `broadcasts`, an operand may have size 1,
-    or no dimension at all, under a label.
+    or no dimension at all, under a label. With `ignores_zeros`, rows of the combiner's neutral value, such as zeros for
+    a sum, add nothing to a partial result.
     """
 
     operands: Sequence[Labels]
     results: Sequence[Labels]
     combiner: Combiner | None = None
     broadcasts: bool = False
+    ignores_zeros: bool = True
 
 
 @dataclass(frozen=True)
@@ -112,5 +114,7 @@ class OpInfo:
     draws_inside: bool = False
     # Its kernel reads each row's statistics as if they were contiguous.
     contiguous_statistics: bool = False
+    # Its kernel may rely on its operands' layouts, so a shard must be laid out as the whole tensor was.
+    keeps_layouts: bool = False
     # Outside Inductor it has only reference code, whose temporaries the memory model does not know.
     needs_compiling: bool = False
