@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 
 from golden.table import table
+
+# Tests replace lowtide's internals, which no key of its cache can see. Child processes inherit this.
+os.environ["LOWTIDE_CACHE"] = "0"
 
 
 @pytest.fixture(autouse=True)

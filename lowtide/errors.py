@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 
 
 class LowtideError(RuntimeError):
@@ -22,6 +23,8 @@ class LowtideWarning(UserWarning):
 
 
 _warned: set[str] = set()
+# How often each part of lowtide has failed without raising.
+survived: Counter[str] = Counter()
 
 
 def warn_once(topic: str, message: str) -> None:
@@ -36,5 +39,6 @@ def survive(error: Exception, what: str, instead: str, *, strict: bool) -> str:
     reason = f"{what} failed with {type(error).__name__}: {first_line}"
     if strict:
         raise LowtideError(reason) from error
+    survived[what] += 1
     warn_once(what, f"{reason}. {instead}; pass strict=True to raise.")
     return reason

@@ -18,7 +18,8 @@ from lowtide.capture.joint import read_joint
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
-from lowtide.compat.aot import DYNAMO_SIGNALS, Traced, flatten_list_inputs, stock_inductor, traced_jointly
+from lowtide.capture.traces import Trace, cached_trace
+from lowtide.compat.aot import DYNAMO_SIGNALS, Prepared, flatten_list_inputs, stock_inductor
 from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
@@ -99,43 +100,50 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    generates = options.executor == "inductor"
-    decompositions = _for_generated_code() if generates else reduced_losses()
-    with numbering_backward_ops(module), traced_jointly(module, inputs, decompositions | DECOMPOSITIONS) as traced:
+    prepared = Prepared(module, inputs)
+    trace = cached_trace(prepared, options.executor, partial(_trace, prepared, options.executor == "inductor"))
+    returns = trace.convention.returns if trace.convention.needs_autograd else None
+    program = Program(trace.joint, returns, options, [*_graph_breaks(module), *attached_refusals(module.graph)])
+    return _undoing_draws(_callable(program, partial(prepared.wrap, trace.convention)), trace.joint.graph)
+
+
+def _trace(prepared: Prepared, generates: bool) -> Trace:
+    decompositions = (_for_generated_code() if generates else reduced_losses()) | DECOMPOSITIONS
+    with numbering_backward_ops(prepared.module), prepared.traced_jointly(decompositions) as traced:
+        module, convention = traced.module, traced.convention
         if traced.obstacle:
-            raise _Obstacle(traced.obstacle, traced.writes_inputs)
-        copy_forward_origins(traced.module)
-        reads = eager_reads(traced.module, traced.returns) if traced.needs_autograd else None
-        sharing = sharing_of(traced.module)
+            raise _Obstacle(traced.obstacle, convention.writes_inputs)
+        copy_forward_origins(module)
+        returns = convention.returns if convention.needs_autograd else None
+        reads = eager_reads(module, returns) if returns else None
+        sharing = sharing_of(module)
         if generates:
-            traced.module = run_joint_passes(traced.module, traced.fake_mode, patterns=not _draws(traced.module))
-        returns = traced.returns if traced.needs_autograd else None
+            module = run_joint_passes(module, traced.fake_mode, patterns=not _draws(module))
         try:
-            joint = read_joint(traced.module, returns, sharing, reads, generates=generates)
+            joint = read_joint(module, returns, sharing, reads, generates=generates)
         except UnsupportedGraphError as obstacle:
-            raise _Obstacle(str(obstacle), traced.writes_inputs) from obstacle
-        refusals = [*_graph_breaks(module), *attached_refusals(module.graph)]
-        if all(has_data(each) for each in inputs if isinstance(each, Tensor)):
+            raise _Obstacle(str(obstacle), convention.writes_inputs) from obstacle
+        if all(has_data(each) for each in prepared.inputs if isinstance(each, Tensor)):
             with undisturbed():
                 check_traced_ops(joint.graph)
-        return _undoing_draws(_callable(Program(joint, returns, options, refusals), traced), joint.graph)
+        return Trace(joint, convention)
 
 
 def _for_generated_code() -> dict[Any, Callable[..., Any]]:
     return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions()))) | MENDED
 
 
-def _callable(program: Program, traced: Traced) -> Callable[..., Any]:
+def _callable(program: Program, wrap: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
     def without_autograd(args: list[Any]) -> list[Any]:
         runner, sizes = program.prepare(args)
         return runner.forward(args, sizes)
 
     if program.returns is None:
-        return traced.wrap(without_autograd, [])
+        return wrap(without_autograd, [])
     # Detach the inputs that get no gradient. Otherwise autograd would go on into the ops that made them.
     pairs = enumerate(zip(program.joint.graph.inputs, program.joint.graph.outputs, strict=True))
     detached = [index for index, (value, gradient) in pairs if value.is_floating and not isinstance(gradient, Value)]
-    return traced.wrap(lambda args: Lowtide.apply(program, *args), detached)
+    return wrap(lambda args: Lowtide.apply(program, *args), detached)
 
 
 def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -21,7 +21,7 @@ from lowtide.graph.ir import Graph, Op, Value, call, leaves
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified
 from lowtide.graph.sizes import dense_strides, symbols_in
-from lowtide.runtime.joint import Joint
+from lowtide.runtime.joint import Joint, Source
 
 aten = torch.ops.aten
 
@@ -55,16 +55,16 @@ def _meaning(value: Value, example: Any, known: set[sympy.Symbol]) -> Any:
     return value
 
 
-def _symbols(examples: Sequence[Any]) -> dict[sympy.Symbol, Callable[[Sequence[Any]], int]]:
-    readers: dict[Any, Callable[..., int]] = {}
+def _symbols(examples: Sequence[Any]) -> dict[sympy.Symbol, Source]:
+    sources: dict[Any, Source] = {}
     for index, example in enumerate(examples):
         if isinstance(example, torch.SymInt) and example.node.has_hint():
-            readers[expression_of(example)] = lambda args, index=index: args[index]
+            sources[expression_of(example)] = Source(index)
         elif isinstance(example, Tensor) and example.layout is torch.strided:
             for dim, (size, stride) in enumerate(zip(example.shape, example.stride(), strict=True)):
-                readers.setdefault(expression_of(size), lambda args, index=index, dim=dim: args[index].size(dim))
-                readers.setdefault(expression_of(stride), lambda args, index=index, dim=dim: args[index].stride(dim))
-    return {symbol: read for symbol, read in readers.items() if isinstance(symbol, sympy.Symbol)}
+                sources.setdefault(expression_of(size), Source(index, "size", dim))
+                sources.setdefault(expression_of(stride), Source(index, "stride", dim))
+    return {symbol: source for symbol, source in sources.items() if isinstance(symbol, sympy.Symbol)}
 
 
 def _with_cut(

@@ -5,10 +5,11 @@ Its second half, which partitions the graph and builds the autograd function, is
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -49,66 +50,94 @@ class Returns:
         return TensorAlias(value) if index in self.aliases else value
 
 
-@dataclass
-class Traced:
-    module: fx.GraphModule
+@dataclass(frozen=True)
+class Convention:
+    """How the joint graph's inputs and returns relate to those of Dynamo's graph."""
+
     needs_autograd: bool
-    returns: Returns
-    fake_mode: Any
-    obstacle: str | None
-    _state: Any
+    _metadata: Any
     _wrappers: list[Any]
-    _lifted: Sequence[Tensor]
+
+    @property
+    def returns(self) -> Returns:
+        return _returns(self._metadata)
 
     @property
     def writes_inputs(self) -> bool:
-        return any(info.mutates_data or info.mutates_metadata for info in self._state.fw_metadata.input_info)
+        return any(info.mutates_data or info.mutates_metadata for info in self._metadata.input_info)
 
-    def wrap(self, run: Callable[[list[Any]], Sequence[Any]], detached: list[int]) -> Callable[..., Any]:
+    @property
+    def merges_inputs(self) -> bool:
+        """Whether the joint graph takes one tensor for several that overlap."""
+        return any(wrapper.needs_post_compile for wrapper in self._wrappers)
+
+    def without_fakes(self) -> Convention:
+        """An equal one that can be pickled."""
+        metadata = copy.copy(self._metadata)
+        metadata.output_info = list(metadata.output_info)
+        metadata.make_runtime_safe()
+        return replace(self, _metadata=metadata)
+
+
+@dataclass
+class Traced:
+    module: fx.GraphModule
+    convention: Convention
+    fake_mode: Any
+    obstacle: str | None
+
+
+class Prepared:
+    """Dynamo's graph with fake inputs, ready to be traced. `lifted` are the tensors that the graph itself holds."""
+
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        self.module, self.inputs = module, inputs
+        prepared: Any = prepare_aot_module_simplified(module, inputs, None, {}, True, **_PREPARE)
+        self._function, self.lifted, _, _, self.fakes, self._descriptions, self._config = prepared[:7]
+        self._fake_mode, self.shape_env = prepared[7:9]
+
+    @contextmanager
+    def traced_jointly(self, decompositions: Mapping[Any, Any]) -> Iterator[Traced]:
+        function, fakes, mode = self._function, self.fakes, self._fake_mode
+        config = replace(self._config, decompositions=dict(decompositions))
+        with ExitStack() as stack:
+            stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
+            stack.enter_context(_keeping_checks(self.module))
+            stack.enter_context(compiled_autograd._disable())
+            state = create_aot_state(stack, function, fakes, self._descriptions, config, mode, self.shape_env)
+            captured = aot_stage1_graph_capture(state, function)
+            metadata = state.fw_metadata
+            _mend_detached_twins(metadata)
+            obstacle = None
+            if captured.maybe_subclass_meta is not None:
+                obstacle = "the graph takes or returns tensor subclasses"
+            elif metadata.tokens or getattr(metadata, "num_backward_tokens", None):
+                obstacle = "the graph has ops with ordered side effects"
+            elif any(isinstance(fake, torch.fx.experimental._backward_state.BackwardState) for fake in fakes):
+                obstacle = "the graph has hooks for compiled autograd"
+            elif metadata.is_rng_op_functionalized:
+                obstacle = "random ops are functionalized"
+            convention = Convention(state.needs_autograd, metadata, captured.wrappers)
+            yield Traced(captured.graph_module, convention, mode, obstacle)
+
+    def wrap(
+        self, convention: Convention, run: Callable[[list[Any]], Sequence[Any]], detached: list[int]
+    ) -> Callable[..., Any]:
         """A callable for Dynamo, from `run`, which takes the graph's inputs in a list and gives the returns."""
 
         def boxed(args: list[Any]) -> list[Any]:
             return list(run(args))
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
-        config, metadata, lifted = self._state.aot_config, self._state.fw_metadata, self._lifted
+        config, metadata, lifted = self._config, convention._metadata, self.lifted
         wrapper = RuntimeWrapper(
             indices_of_inps_to_detach=detached,
-            trace_joint=self.needs_autograd,
+            trace_joint=convention.needs_autograd,
             disable_amp=torch._C._is_any_autocast_enabled(),
         )
         inner = wrapper.post_compile(boxed, config, runtime_metadata=metadata)
-        outer, _ = post_compile(self._wrappers, inner, config, runtime_metadata=metadata)
+        outer, _ = post_compile(convention._wrappers, inner, config, runtime_metadata=metadata)
         return torch.compiler.disable(lambda *args: outer([*lifted, *args]))
-
-
-@contextmanager
-def traced_jointly(
-    module: fx.GraphModule, inputs: Sequence[Any], decompositions: Mapping[Any, Any]
-) -> Iterator[Traced]:
-    with ExitStack() as stack:
-        stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
-        stack.enter_context(_keeping_checks(module))
-        prepared = prepare_aot_module_simplified(module, inputs, None, dict(decompositions), True, **_PREPARE)
-        function, lifted, _, _, fakes, descriptions, config, fake_mode, shape_env = prepared[:9]
-        stack.enter_context(compiled_autograd._disable())
-        state = create_aot_state(stack, function, fakes, descriptions, config, fake_mode, shape_env)
-        captured = aot_stage1_graph_capture(state, function)
-        metadata = state.fw_metadata
-        _mend_detached_twins(metadata)
-        obstacle = None
-        if captured.maybe_subclass_meta is not None:
-            obstacle = "the graph takes or returns tensor subclasses"
-        elif metadata.tokens or getattr(metadata, "num_backward_tokens", None):
-            obstacle = "the graph has ops with ordered side effects"
-        elif any(isinstance(fake, torch.fx.experimental._backward_state.BackwardState) for fake in fakes):
-            obstacle = "the graph has hooks for compiled autograd"
-        elif metadata.is_rng_op_functionalized:
-            obstacle = "random ops are functionalized"
-        yield Traced(
-            captured.graph_module, state.needs_autograd, _returns(metadata), fake_mode, obstacle,
-            state, captured.wrappers, lifted,
-        )  # fmt: skip
 
 
 @contextmanager

@@ -108,6 +108,10 @@ def _attention_as_on_gpu() -> Iterator[None]:
         yield
 
 
+def is_overriding_kernels() -> bool:
+    return _attention_as_on_gpu.is_on or _asking_readers.is_on
+
+
 @contextmanager
 def _overridden(op: Any, kernel: Callable[..., Any], keys: Sequence[str]) -> Iterator[None]:
     """A dispatch mode would be simpler, but Dynamo does not compile under one."""

@@ -9,13 +9,14 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.utils import get_metrics_context
-from torch._guards import CompileContext, compile_context
+from torch._dynamo.utils import dynamo_timed, get_metrics_context
+from torch._guards import CompileContext, TracingContext, compile_context
 
 from lowtide.compat.cascades import summing_in_cascades
-from lowtide.compat.symbolic import Scope
+from lowtide.compat.symbolic import Scope, undisturbed
 from lowtide.compat.threads import wrapped_in_this_thread
 
 _SETTINGS = {
@@ -38,6 +39,13 @@ class Inlining(NamedTuple):
 
 
 USUAL_INLINING = Inlining(4, 8, 30)
+
+
+class Receipt(NamedTuple):
+    """Finds one compiled graph in Inductor's cache."""
+
+    key: str
+    guards: str | None
 
 
 @contextmanager
@@ -92,7 +100,6 @@ def compile_kernels(
 
     Its C++ may still be compiling, beside that of other segments: call `finish_compiling` before it first runs.
     """
-    from torch._inductor.async_compile import AsyncCompile
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.virtualized import V
 
@@ -108,18 +115,74 @@ def compile_kernels(
         # On a CPU the late patterns only fold sums of products into `addmm`, which rounds more than eager does.
         inductor_settings(pattern_matcher=not on_cpu),
         inductor_settings(**inlining.settings() if inlining != USUAL_INLINING else {}),
-        scope.as_tracing_context() as context,
-        compile_context(CompileContext(None)),
-        get_metrics_context(),
+        _building(scope) as context,
         V.set_fake_mode(scope.mode),
         enable_python_dispatcher(),
-        wrapped_in_this_thread(AsyncCompile, "wait", _wait_only_for_gpus),
         summing_in_cascades(),
     ):
         metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
         context.fw_metadata = metadata
         # Tuning a Triton kernel copies what it overwrites. Only in a backward does a copy too large go to the host.
         return compile_fx_inner(module, inputs, is_backward=bool(donated) or not on_cpu)
+
+
+def receipt_for(generated: Any) -> Receipt | None:
+    """None if Inductor has not cached the code."""
+    key = getattr(generated, "_fx_graph_cache_key", None)
+    return Receipt(key, generated.guards_expr) if key else None
+
+
+def load_kernels(receipt: Receipt, scope: Scope) -> Callable[[list[Any]], Sequence[Any]] | None:
+    """What `compile_kernels` gave, if Inductor's cache still has it. The caller vouches for its guards."""
+    from torch._inductor.codecache import FxGraphCache
+    from torch._inductor.output_code import CompiledFxGraphConstants
+    from torch._inductor.utils import BoxedBool
+
+    constants = CompiledFxGraphConstants()
+    with inductor_settings(), _building(scope), dynamo_timed("lowtide.load_kernels", log_pt2_compile_event=True):
+        generated, _ = FxGraphCache.load_with_key(
+            receipt.key, [], [], True, None, False, constants, lambda guards, _: guards == receipt.guards
+        )
+        if generated is None or generated.guards_expr != receipt.guards:
+            return None
+        generated.post_compile([], constants, {"cudagraphs": BoxedBool(False), "is_backward": False})
+        return generated
+
+
+def inductor_fingerprint() -> str | None:
+    """Inductor's key for an empty graph, which covers torch's source, the system and Inductor's settings.
+
+    None if Inductor would cache nothing, as with a custom pass that has no identifier.
+    """
+    from torch._inductor import config
+    from torch._inductor.codecache import FxGraphCache
+
+    if not config.fx_graph_cache:
+        return None
+    with undisturbed(), (scope := Scope({})).as_tracing_context():
+        tensor = scope.tensor((), (), torch.float32, torch.device("cpu"))
+        found, _ = FxGraphCache.prepare_key(_empty_module(), [tensor], {}, [], False)
+    return found[0] if found else None
+
+
+@cache
+def _empty_module() -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(())
+    return fx.GraphModule({}, graph)
+
+
+@contextmanager
+def _building(scope: Scope) -> Iterator[TracingContext]:
+    from torch._inductor.async_compile import AsyncCompile
+
+    with (
+        scope.as_tracing_context() as context,
+        compile_context(CompileContext(None)),
+        get_metrics_context(),
+        wrapped_in_this_thread(AsyncCompile, "wait", _wait_only_for_gpus),
+    ):
+        yield context
 
 
 def finish_compiling(generated: Any) -> None:

@@ -76,6 +76,10 @@ class Switch:
         self._undo = ExitStack()
         self._users = 0
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self._users)
+
     def __enter__(self) -> None:
         with process_lock:
             if not self._users:

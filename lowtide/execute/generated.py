@@ -12,6 +12,8 @@ import sympy
 import torch
 from torch import Tensor
 
+from lowtide.cache.environment import environment
+from lowtide.cache.keys import require_versioned
 from lowtide.compat.allocator import ask_first
 from lowtide.compat.footprint import Event, allocation_tracer
 from lowtide.compat.inductor import compile_kernels, finish_compiling, inductor_decompositions
@@ -21,6 +23,7 @@ from lowtide.errors import survive
 from lowtide.execute.arena import next_slot
 from lowtide.execute.codegen import Code
 from lowtide.execute.layouts import Declared, declared_layouts, is_costly_to_align, laid_out_as, misaligned
+from lowtide.execute.receipts import cached_kernels
 from lowtide.graph.ir import Value, leaves
 from lowtide.graph.sizes import Shape, Sizes, concrete, dense_strides, evaluate, is_symbolic, symbols_in
 from lowtide.progress import progress
@@ -178,8 +181,24 @@ class Kernels:
     def _generate(
         self, scope: Scope, strides: list[Shape], unaligned: set[int]
     ) -> tuple[list[Any], Callable[..., Any], Callable[..., Any]]:
-        counts["compiled"] += 1
         symbols = [symbol for symbol, number in scope.numbers.items() if type(number) is not int]
+        describe = partial(self._description, symbols, strides, unaligned)
+        generated, conditions = cached_kernels(describe, scope, lambda: self._lower(scope, symbols, strides, unaligned))
+        self._generated.append(generated)
+        if self._in_arena:
+            ask_first(generated, next_slot)
+        return conditions, *self._callers(generated, symbols)
+
+    def _description(self, symbols: list[sympy.Symbol], strides: list[Shape], unaligned: set[int]) -> tuple[Any, ...]:
+        """All that `_lower` depends on."""
+        for constant in self._code.key:
+            require_versioned(constant)
+        types = [(value.shape, value.dtype, value.device) for value in self._inputs]
+        call = symbols, types, strides, unaligned, self._outputs, self._donated
+        return self._code.key, call, self._inlining, environment([self._device], "inductor")
+
+    def _lower(self, scope: Scope, symbols: list[sympy.Symbol], strides: list[Shape], unaligned: set[int]) -> Any:
+        counts["compiled"] += 1
         calls = self._code.compile(evaluate_traced)
 
         def segment(*args: Any) -> tuple[Any, ...]:
@@ -193,11 +212,10 @@ class Kernels:
         examples = [*map(scope.number, symbols), *tensors]
         module = scope.trace(segment, examples, inductor_decompositions())
         donated = [len(symbols) + index for index in self._donated]
-        generated = compile_kernels(module, examples, scope, donated, self._inlining)
-        self._generated.append(generated)
-        if self._in_arena:
-            ask_first(generated, next_slot)
+        return compile_kernels(module, examples, scope, donated, self._inlining)
 
+    def _callers(self, generated: Any, symbols: list[sympy.Symbol]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """One function that runs the code, and one that traces its allocations."""
         is_built = cache(lambda: self._wait_for(generated))
         in_aten = cache(self._code.compile)
 
@@ -213,7 +231,7 @@ class Kernels:
             inputs[:0] = [sizes[symbol] for symbol in symbols]
             return [x if x.input is None else x._replace(input=x.input - len(symbols)) for x in tracer()(inputs)]
 
-        return scope.conditions(), run, trace
+        return run, trace
 
     def _wait_for(self, generated: Any) -> bool:
         try:

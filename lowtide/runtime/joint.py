@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -12,12 +12,21 @@ from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes
 
 
+class Source(NamedTuple):
+    """Where a call has a symbol's value: in the argument at `position`, or in what its `method` gives for `dim`."""
+
+    position: int
+    method: str | None = None
+    dim: int = 0
+
+    def read(self, args: Sequence[Any]) -> int:
+        return getattr(args[self.position], self.method)(self.dim) if self.method else args[self.position]
+
+
 @dataclass(frozen=True)
 class Joint:
-    """`symbols` says how to read each symbol from the arguments of a call."""
-
     graph: Graph
-    symbols: dict[sympy.Symbol, Callable[[Sequence[Any]], int]]
+    symbols: dict[sympy.Symbol, Source]
 
     def sizes(self, args: Sequence[Any]) -> Sizes:
-        return {symbol: read(args) for symbol, read in self.symbols.items()}
+        return {symbol: source.read(args) for symbol, source in self.symbols.items()}

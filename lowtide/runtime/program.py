@@ -17,7 +17,7 @@ from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import BudgetError, survive
 from lowtide.execute.generated import footprint_of
 from lowtide.graph.intrinsics import cut_of
-from lowtide.graph.ir import Graph
+from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.unify import unified
 from lowtide.graph.validate import InvalidGraphError
@@ -26,6 +26,7 @@ from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import install_patches
 from lowtide.remarks import Refusal
 from lowtide.runtime.joint import Joint
+from lowtide.runtime.plans import cached_plan
 from lowtide.runtime.recording import Input, Recording, current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
@@ -123,14 +124,19 @@ class Program:
                 if index not in expected
             )
             graph = specialised(graph, self._expected)
-        planned = plan(graph, options, spare, self._footprint)
+        planned = self._search(graph, options, spare)
         if not options.arena:
             return planned
 
         def replan(budget: int) -> Plan:
-            return plan(graph, replace(options, budget=budget), spare, self._footprint)
+            return self._search(graph, replace(options, budget=budget), spare)
 
         return with_arena(planned, options.budget, replan, self._footprint)
+
+    def _search(self, graph: Graph, options: Options, spare: frozenset[Value]) -> Plan:
+        search = partial(plan, graph, options, spare, self._footprint)
+        # Without data there is no footprint, so the plan is only a forecast.
+        return cached_plan(graph, options, spare, search) if self._footprint else search()
 
     def _suits(self, planned: Plan, sizes: Sizes) -> bool:
         if not all(evaluate(condition, sizes) for condition in planned.conditions):

@@ -1,4 +1,4 @@
-"""A second process compiles no kernels."""
+"""A second process neither traces the backward, plans, nor compiles kernels."""
 
 import os
 import subprocess
@@ -7,23 +7,30 @@ import sys
 SCRIPT = """
 import torch, lowtide
 from torch._dynamo.utils import counters
+from lowtide.cache.store import events
 
+torch.manual_seed(0)
 head = torch.nn.Linear(8, 50)
-loss = lowtide.apply_passes(lambda x, y: torch.nn.functional.cross_entropy(head(x), y), shard_size=8, strict=True)
+options = dict(shard_size=8, strict=True, disable=["stream", "contract", "fuse_chain"])
+loss = lowtide.apply_passes(lambda x, y: torch.nn.functional.cross_entropy(head(x), y), **options)
 loss(torch.randn(20, 8), torch.randint(50, (20,))).backward()
 print(counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"])
+print(*sorted(map("-".join, events)))
+print(head.weight.grad.tolist())
 """
 
 
-def test_a_second_process_reuses_compiled_kernels(tmp_path):
-    def misses_and_hits():
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-        run = subprocess.run(
-            [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=True
-        )
-        assert "lowtide:" not in run.stderr  # progress is for terminals
-        return tuple(map(int, run.stdout.split()))
+def test_a_second_process_reuses_the_trace_the_plan_and_the_kernels(tmp_path):
+    def run(hash_seed):
+        settings = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "LOWTIDE_CACHE": "1", "PYTHONHASHSEED": hash_seed}
+        command = [sys.executable, "-c", SCRIPT]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
+        assert "lowtide:" not in done.stderr  # progress is for terminals
+        counts, events, gradient = done.stdout.splitlines()
+        return tuple(map(int, counts.split())), events, gradient
 
-    compiled, _ = misses_and_hits()
+    (compiled, _), events, gradient = run("1")
     assert compiled > 0
-    assert misses_and_hits() == (0, compiled)
+    assert events == "kernels-miss plan-miss trace-miss"
+    assert run("2") == ((0, compiled), "kernels-hit plan-hit trace-hit", gradient)
+    assert {file.suffix for file in (tmp_path / "lowtide").iterdir()} == {".kernels", ".plan", ".trace"}
