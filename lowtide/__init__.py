@@ -20,6 +20,8 @@ __all__ = [
     "register_pass",
     "register_rewrite",
     "remove_patches",
+    "run_passes",
+    "to_fx",
     "truncated_backward",
     "unregister",
     "verify",
@@ -37,6 +39,7 @@ try:
     from lowtide.report.report import Report
     from lowtide.rewrites.sites import register_rewrite
     from lowtide.stages import register_pass, unregister
+    from lowtide.standalone import run_passes, to_fx
     from lowtide.training.accumulate import Accumulated, accumulate
     from lowtide.training.truncate import Truncated, truncated_backward
 

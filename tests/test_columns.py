@@ -9,6 +9,7 @@ import lowtide
 from lowtide.passes.shard import propose
 from lowtide.search import planner as search
 from tests.helpers import assert_same_as_eager
+from tests.test_fx import assert_the_plan_as_fx_gives_the_drivers_results
 
 TOKENS, WIDTH, VOCAB = 700, 48, 1003
 
@@ -82,6 +83,16 @@ def test_a_second_backward_gets_the_same_gradient(chosen):
     first, second = (torch.autograd.grad(3 * loss, model.weight, retain_graph=keep)[0] for keep in (True, False))
     assert first.abs().sum() > 0
     assert torch.equal(first, second)
+
+
+def test_the_plan_as_fx(chosen):
+    model, (hidden, labels) = Head(), cancelling_batch()
+    inputs, options = (hidden, model.weight, labels), {"budget": "min", "shard_size": 90}
+
+    def loss_of(hidden, weight, labels):
+        return torch.func.functional_call(model, {"weight": weight}, (hidden, labels))
+
+    assert "for_each_shard_1" in assert_the_plan_as_fx_gives_the_drivers_results(loss_of, inputs, **options)
 
 
 def test_a_changing_number_of_tokens(chosen):

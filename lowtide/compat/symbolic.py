@@ -45,6 +45,21 @@ def expression_of(number: Any) -> Any:
     return expression if expression.free_symbols else number.node.pytype(expression)
 
 
+def hints_of(examples: Sequence[Any]) -> dict[sympy.Symbol, int]:
+    """The value that each symbol in these tensors and numbers had while they were traced."""
+    hints: dict[sympy.Symbol, int] = {}
+    for example in examples:
+        for size in (*example.shape, *example.stride()) if isinstance(example, torch.Tensor) else (example,):
+            if isinstance(size, torch.SymInt):
+                symbols = sorted(size.node.expr.free_symbols, key=str)
+                hints |= {symbol: int(symbol.xreplace(_hints_in(size.node.shape_env))) for symbol in symbols}
+    return hints
+
+
+def _hints_in(shape_env: Any) -> Any:
+    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+
+
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Compile as if from a fresh thread: the caller's modes, autocast and hooks are about its tensors, not ours."""

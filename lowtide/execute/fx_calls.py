@@ -1,0 +1,64 @@
+"""What an FX graph calls where a plan has one of lowtide's own ops. `to_fx.py` writes the calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.execute.draws import Draw
+from lowtide.execute.on_demand import on_demand_runner
+from lowtide.graph.checks import ASSERT, InRange
+from lowtide.graph.ir import Value
+
+
+def for_each_shard(
+    body: Callable[..., Any],
+    operands: Sequence[Any],
+    results: Sequence[Tensor],
+    *,
+    dims: Sequence[int | None],
+    extent: int,
+    rows: int,
+    first: int = 0,
+    sizes: Sequence[int] = (),
+) -> Sequence[Tensor]:
+    """Call `body(*shards, rows, *sizes)` on up to `rows` rows at a time, from row `first`. It writes to `results`.
+
+    `dims` has the dimension along which each operand and result is cut, or None if it is passed whole.
+    """
+    tensors = list(zip((*operands, *results), dims, strict=True))
+    for start in range(0, extent, rows):
+        count = min(rows, extent - start)
+        body(*(x if dim is None else x.narrow(dim, first + start, count) for x, dim in tensors), count, *sizes)
+    return results
+
+
+def in_memory_of(dead: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    """A loop's result, in the memory of an operand whose rows it replaces."""
+    return dead.as_strided(shape, stride) if dead.is_contiguous() else dead.new_empty_strided(shape, stride)
+
+
+def on_demand(body: Callable[..., Any], operands: Sequence[Any], *, sizes: Sequence[int], **like: Any) -> Tensor:
+    """A tensor that is `body(*operands, *sizes)`, computed when it is first read."""
+    run = on_demand_runner(lambda held, _: body(*held, *sizes), Value("output", **like))
+    return run(list(operands), {})[0]
+
+
+def recorded(draw: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The generator's state before `draw`, followed by its results."""
+    return Draw(draw, device).record(*args, **kwargs)
+
+
+def replayed(draw: Any, device: torch.device, state: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return Draw(draw, device).replay(state, *args, **kwargs)
+
+
+def check(condition: Tensor, message: str) -> None:
+    ASSERT(condition, message)
+
+
+def check_range(indices: Tensor, *bounds: int, noun: str, is_index_error: bool) -> None:
+    InRange(IndexError if is_index_error else RuntimeError, noun)(indices, *bounds)
