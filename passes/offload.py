@@ -21,6 +21,7 @@ from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
+from lowtide.target.devices import target_of
 from lowtide.units import size_text
 
 aten = torch.ops.aten
@@ -85,6 +86,6 @@ def _with_departures(graph: Graph) -> Iterator[Op]:
             yield from under_way
             under_way.clear()
         yield op
-        if op.target is STORE and op.args[1].device.type != "cpu":
+        if op.target is STORE and not target_of(op.args[1].device).is_cpu:
             under_way.append(Op(_DEPART, (op.args[1], op.result), {}, ()))
     yield from under_way

@@ -22,6 +22,7 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.proposals import Candidate, Context, Proposal, summary
 from lowtide.stages import register_pass
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -111,7 +112,7 @@ class _Reader:
         if op.target not in _SIGNS or type(op.named["alpha"]) not in (int, float) or op.result.numel == 1:
             return False
         # The fused operators would round the scalar to 16 bits, except for bfloat16 on an accelerator.
-        dtype, on_host = op.result.dtype, op.result.device.type == "cpu"
+        dtype, on_host = op.result.dtype, target_of(op.result.device).is_cpu
         precise = dtype in (torch.float32, torch.float64) or (dtype is torch.bfloat16 and not on_host)
         return precise and all(_is_like(operand, op.result) for operand in op.args)
 

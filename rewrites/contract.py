@@ -15,6 +15,7 @@ from lowtide.graph.kinds import reduced_dims
 from lowtide.proposals import Context
 from lowtide.rewrites.batched import without_dims
 from lowtide.rewrites.sites import Replacement, register_rewrite
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -35,7 +36,7 @@ def contract(graph: Graph, op: Op, context: Context) -> Replacement | None:
         return None
     # On a CPU, eager's sum is more accurate than a float32 matmul. A float64 matmul is accurate enough, and still far
     # faster.
-    dtype = torch.float64 if (result.dtype, result.device.type) == (torch.float32, "cpu") else result.dtype
+    dtype = torch.float64 if result.dtype is torch.float32 and target_of(result.device).is_cpu else result.dtype
     if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         reason = "a float32 matmul may round to fewer bits here than the multiply and the sum do"
         context.refuse("contract", reason, op.origin, 'torch.set_float32_matmul_precision("highest")')

@@ -12,7 +12,7 @@ from lowtide.cost import timing as cost
 from lowtide.graph.intrinsics import Loop, is_fence
 from lowtide.graph.kinds import is_product
 from lowtide.target import machines
-from lowtide.target.devices import as_if_on_gpu
+from lowtide.target.devices import Target, planning_for
 from lowtide.target.gpus import H100
 from tests.helpers import assert_same_as_eager, fired
 
@@ -26,7 +26,7 @@ def gpu_with_much_to_do(monkeypatch):
     monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
     monkeypatch.setattr(cost, "_SCALAR_SECONDS", 0)
     monkeypatch.setattr(cost, "_SHORTEST_KERNEL", 0)
-    with as_if_on_gpu():
+    with planning_for(Target(H100)):
         yield
 
 

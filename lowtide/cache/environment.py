@@ -16,7 +16,7 @@ from lowtide import registrations
 from lowtide.cache.keys import UncacheableError
 from lowtide.compat.caches import torch_settings
 from lowtide.compat.inductor import inductor_fingerprint
-from lowtide.target.gpus import gpu_of
+from lowtide.target.devices import target_of
 from lowtide.target.machines import machine_for
 
 
@@ -51,4 +51,4 @@ def environment(devices: Iterable[torch.device], executor: str) -> tuple[Any, ..
 
 
 def _hardware(device: torch.device) -> tuple[Any, ...]:
-    return device, machine_for(device), device.type == "cuda" and gpu_of(device)
+    return device, machine_for(device), target_of(device)

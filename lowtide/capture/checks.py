@@ -13,6 +13,7 @@ from lowtide.graph.intrinsics import CUT, Constant
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import CASTS
 from lowtide.graph.order import ordered
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -56,7 +57,7 @@ def _with_range_checks(graph: Graph, *, labels_too: bool) -> Graph:
             break
         for check, indices, *bounds in () if op.origin.backward else _ranges(op):
             key = _unexpanded(graph, indices), *bounds
-            is_wanted = indices.device.type == "cpu" and (labels_too or check is not _LABELS)
+            is_wanted = target_of(indices.device).is_cpu and (labels_too or check is not _LABELS)
             if is_wanted and key not in seen and _comes_from_data(graph, indices):
                 seen.add(key)
                 place = first if _needs_only_integers(graph, indices) else replacements.setdefault(op, [op])

@@ -70,7 +70,8 @@ def store(home: Tensor, tensor: Tensor) -> Tensor:
 
 def depart(tensor: Tensor, home: Tensor) -> None:
     """Make the device, but not the host, wait until `store` has ended. `tensor`'s memory can then be reused."""
-    torch.accelerator.current_stream(tensor.device).wait_event(_departures.pop(home.data_ptr()))
+    if not tensor.is_cpu:
+        torch.accelerator.current_stream(tensor.device).wait_event(_departures.pop(home.data_ptr()))
 
 
 def drain(device: torch.device) -> None:

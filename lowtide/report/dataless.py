@@ -15,7 +15,7 @@ from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dataless import answering_reads, as_fake, gpu_attention, in_mode_of
 from lowtide.remarks import Refusal, note_refusal
-from lowtide.target.devices import as_if_on_gpu
+from lowtide.target.devices import planning_for, target_of
 
 
 @contextmanager
@@ -23,7 +23,8 @@ def without_data(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> 
     """A step on meta tensors is planned for a GPU, and one on fake tensors for their own device."""
     with ExitStack() as stack:
         if metas := [tensor for tensor in tensors if tensor.is_meta]:
-            for context in (as_fake(metas), as_if_on_gpu(), gpu_attention()):
+            gpu = target_of(torch.device("cuda"))
+            for context in (as_fake(metas), planning_for(gpu), gpu_attention()):
                 stack.enter_context(context)
         stack.enter_context(in_mode_of(tensors))
         stack.enter_context(answering_reads(tensors, _guess))

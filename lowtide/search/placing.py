@@ -18,10 +18,10 @@ from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.offsets import plan_offsets
 from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.planner import Plan
+from lowtide.target.devices import target_of
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.units import size_text
 
-_ALIGNMENT = {"cpu": 64, "cuda": 512}  # that of torch's own allocators
 # A smaller tensor fragments nothing, and is quicker from the allocator.
 _SMALLEST = 1024
 _SEARCH_SECONDS, _CLOSE_ENOUGH = 2.0, 1.005
@@ -103,7 +103,7 @@ def _place(graph: Graph, executor: str, sizes: Sizes, footprint: Footprint | Non
     inside = [x for x in blocks if x.site is not None and x.nbytes >= _SMALLEST]
     ticks = {time: tick for tick, time in enumerate(sorted({time for x in inside for time in (x.first, x.last)}))}
     buffers = [(ticks[x.first], ticks[x.last] + 1, x.nbytes) for x in inside]
-    alignment = _ALIGNMENT.get(device.type, 512)
+    alignment = target_of(device).alignment
     offsets = plan_offsets(buffers, alignment, method="greedy")
     if offsets.ratio > _CLOSE_ENOUGH and seconds:
         offsets = plan_offsets(buffers, alignment, time_limit=seconds)

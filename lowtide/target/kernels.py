@@ -17,7 +17,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_heavy, is_inlinable, is_reduction
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.sizes import symbols_in
-from lowtide.target.devices import is_cpu
+from lowtide.target.devices import target_of
 from lowtide.target.segments import Segment, donations, segmented
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def kernels_of(graph: Graph, executor: str, owned: Collection[Value] = ()) -> li
 
 def inlining_of(segment: Segment) -> Inlining:
     results = [op.result for op in segment.ops if not op.is_view]
-    if is_cpu(results[0].device):
+    if target_of(results[0].device).is_cpu:
         return USUAL_INLINING
     if any(ROWS in symbols_in(value.shape) for value in results):
         return _INLINING_IN_GPU_LOOPS
@@ -103,7 +103,7 @@ class _Fusion:
     def kernels(self) -> list[Kernel]:
         kernels = list(self._without_internal_buffers(list(self._buffered())))
         for kernel, following in pairwise(kernels):
-            on_cpu = is_cpu(kernel.op.values[0].device)
+            on_cpu = target_of(kernel.op.values[0].device).is_cpu
             kernel.frees = not (on_cpu and kernel.fused and following.fused and not _is_scatter(kernel.op))
         for kernel in kernels[:1]:
             kernel.enters = Entry(self.segment, self.donated, len(kernels))
@@ -137,7 +137,7 @@ class _Fusion:
     def _is_worth_a_buffer(self, op: Op, reads: set[Value], fused: set[Op]) -> bool:
         if len(reads) > self.inlining.reads or len(fused) > self.inlining.ops:
             return True
-        slow = is_cpu(op.result.device) and any(each.name in _SLOW_ON_CPU for each in fused)
+        slow = target_of(op.result.device).is_cpu and any(each.name in _SLOW_ON_CPU for each in fused)
         return len(self.readers[op.result]) > 1 and (slow or len(reads) > self.inlining.reads_if_shared)
 
     def _without_internal_buffers(self, kernels: list[Kernel]) -> Iterator[Kernel]:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from lowtide.target.devices import is_cpu
-from lowtide.target.gpus import Gpu, gpu_of
+from lowtide.target.devices import target_of
+from lowtide.target.gpus import Gpu
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ _SHARE_OF_FLOPS, _SHARE_OF_BANDWIDTH = 0.69, 0.72
 
 
 def machine_for(device: torch.device) -> Machine:
-    return CPU if is_cpu(device) else machine_of(gpu_of(device), torch.backends.cuda.matmul.fp32_precision == "tf32")
+    gpu = target_of(device).gpu
+    return CPU if gpu is None else machine_of(gpu, torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 @cache

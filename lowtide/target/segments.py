@@ -26,6 +26,7 @@ from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
 from lowtide.graph.transfers import moves_host_scalar
 from lowtide.graph.views import views_for
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -106,7 +107,8 @@ def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
 
     A generated kernel would be closer to the truth, and would move every clipped update away from eager's by that much.
     """
-    if op.target is not aten.linalg_vector_norm.default or op.result.numel != 1 or op.result.device.type != "cpu":
+    is_norm = op.target is aten.linalg_vector_norm.default and op.result.numel == 1
+    if not is_norm or not target_of(op.result.device).is_cpu:
         return False
     while len(users := graph.users[op.result]) == 1 and users[0].is_view:
         op = users[0]
@@ -117,7 +119,7 @@ def _gains_from_fusion(run: list[Op]) -> bool:
     """Whether it is worth a compilation, which takes seconds."""
     if any(map(needs_compiling, run)):
         return True
-    if all(value.numel == 1 and value.device.type == "cpu" for op in run for value in (*op.operands, *op.values)):
+    if all(value.numel == 1 and target_of(value.device).is_cpu for op in run for value in (*op.operands, *op.values)):
         return False  # such as an optimizer's bias corrections
     fusible = [op for op in run if not is_product(op) and not is_factory(op) and not op.writes]
     if len(fusible) == 1 and not any(op.writes or is_factory(op) for op in run):

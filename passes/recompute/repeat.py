@@ -13,6 +13,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import compares_bits, is_heavy
 from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.recompute.exposure import with_exposed_copied
+from lowtide.target.devices import target_of
 
 
 def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph:
@@ -61,7 +62,7 @@ def with_states(ops: Sequence[Op], draws: Collection[Op]) -> tuple[list[Op], dic
 
 def _state_before(draw: Op) -> Op:
     device = draw.result.device
-    size = torch.get_rng_state().numel() if device.type == "cpu" else 16
+    size = torch.get_rng_state().numel() if target_of(device).is_cpu else 16
     return Op(RandomState(device), (), {}, (Value(f"state_{draw.result}", (size,), (1,), torch.uint8),))
 
 

@@ -23,7 +23,7 @@ from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
 from lowtide.passes.shard.stages import Phase
 from lowtide.proposals import Context
-from lowtide.target.devices import has_float64, is_cpu
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -93,7 +93,7 @@ def _loop(
                 pieces.append(shard)
     inputs = tuple(inside for _, _, inside in body.operands)
     computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
-    if body.inlines and not is_cpu(stage.stored[0].device):
+    if body.inlines and not target_of(stage.stored[0].device).is_cpu:
         computation = with_gradients_over_logits(computation)
     inner = _storing(computation, outputs)
     read = [operand for operand in body.operands if inner.users[operand[2]]]
@@ -120,7 +120,7 @@ def _accumulator_type(graph: Graph, value: Value, most_rows: int | None) -> torc
         return torch.float32
     # Eager's matmul also sums block by block, so summing its shards in float32 is as accurate, unless they are tiny.
     is_like_eager = graph.producer[value].target in PRODUCTS and (most_rows or _FEW_ROWS) >= _FEW_ROWS
-    widens = value.dtype is torch.float32 and has_float64(value.device) and not is_like_eager
+    widens = value.dtype is torch.float32 and target_of(value.device).has_float64 and not is_like_eager
     return torch.float64 if widens else value.dtype
 
 

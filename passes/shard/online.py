@@ -21,7 +21,7 @@ from lowtide.graph.kinds import reduced_dims
 from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.shard.split import Combiner, Placement, Split
 from lowtide.proposals import Context
-from lowtide.target.devices import has_float64
+from lowtide.target.devices import target_of
 
 if TYPE_CHECKING:
     from lowtide.passes.shard.body import Body
@@ -86,7 +86,7 @@ def _shifted(graph: Graph, total: Op) -> tuple[Value, Value] | None:
         return None
     is_exact = x.dtype == shift.dtype == total.result.dtype and x.dtype in (torch.float32, torch.float64)
     is_constant = shift.rank == x.rank and all(shift.shape[dim] == 1 for dim in reduced_dims(total))
-    return (x, shift) if is_exact and is_constant and has_float64(x.device) else None
+    return (x, shift) if is_exact and is_constant and target_of(x.device).has_float64 else None
 
 
 def place_log_sum_exp(op: Op, index: int, split: Split) -> Placement | None:

@@ -17,7 +17,7 @@ from lowtide.graph.kinds import PRODUCTS, is_product
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Combiner
 from lowtide.passes.shard.stages import Phase
-from lowtide.target.devices import is_cpu
+from lowtide.target.devices import target_of
 
 # With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.
 MOST_SHARDS = 8
@@ -33,7 +33,7 @@ def short_sums(region: Region, stages: Sequence[Phase]) -> list[Value]:
 
 def _is_allowed(value: Value) -> bool:
     switches = torch.backends.cuda.matmul
-    if is_cpu(value.device):
+    if target_of(value.device).is_cpu:
         return False
     if value.dtype is torch.bfloat16:
         return bool(switches.allow_bf16_reduced_precision_reduction)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.target.devices import target_of
+
 _BACKWARD = torch.ops.aten.convolution_backward.default
 _FEW_CHANNELS = 4
 
@@ -22,7 +24,7 @@ def with_unpadded_images(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, C
 
 def _backward(usual: Any, gradient: Tensor, image: Tensor, weight: Tensor, *settings: Any) -> Any:
     *_, transposed, _, groups, wanted = settings
-    is_plain = image.is_cpu and image.dim() == 4 and groups == 1 and not transposed
+    is_plain = target_of(image.device).is_cpu and image.dim() == 4 and groups == 1 and not transposed
     if not is_plain or wanted[0] or not wanted[1] or image.size(1) > _FEW_CHANNELS or _is_last(image):
         return usual(gradient, image, weight, *settings) if usual else NotImplemented
     gradient, image = (each.contiguous(memory_format=torch.channels_last) for each in (gradient, image))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.target.devices import has_float64
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -54,7 +54,7 @@ def nll_loss(
     if reduction == _NONE:
         return losses, total if scores.dim() == 1 else scores.new_zeros(())
     # The sum may not fit in float16 where the mean does, and in float32 it would be a rounding or two off eager's.
-    widens = scores.dtype is torch.float32 and has_float64(scores.device)
+    widens = scores.dtype is torch.float32 and target_of(scores.device).has_float64
     exact = torch.float64 if widens else torch.promote_types(scores.dtype, torch.float32)
     if reduction != _MEAN:
         return losses.sum(dtype=exact).to(scores.dtype), total

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide.graph.ops import Family, info_of
+from lowtide.target.devices import target_of
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
@@ -30,7 +31,11 @@ def _widely(define: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 class _WideSums(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in (torch.sum, torch.var_mean) or not args[0].is_cpu or args[0].dtype != torch.float32:
+        if (
+            func not in (torch.sum, torch.var_mean)
+            or not target_of(args[0].device).is_cpu
+            or args[0].dtype != torch.float32
+        ):
             return func(*args, **kwargs or {})
         result = func(args[0].double(), *args[1:], **kwargs or {})
         return result.float() if isinstance(result, Tensor) else tuple(each.float() for each in result)

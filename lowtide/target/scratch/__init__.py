@@ -10,7 +10,7 @@ from lowtide.graph.intrinsics import Replay
 from lowtide.graph.ir import Op, Value, leaves, map_leaves
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import Sizes
-from lowtide.target.devices import is_cpu
+from lowtide.target.devices import target_of
 from lowtide.target.scratch import cpu, cuda
 
 
@@ -22,7 +22,7 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return 0
     if callable(own := info(op).scratch):
         return own(op, sizes)
-    return (cpu if is_cpu(op.result.device) else cuda).scratch_bytes(op, sizes)
+    return (cpu if target_of(op.result.device).is_cpu else cuda).scratch_bytes(op, sizes)
 
 
 def scratch_of_call(device: torch.device, target: Any, args: Any, kwargs: dict[str, Any], results: Any) -> int:

@@ -11,7 +11,7 @@ from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import factors, is_product, is_reduction
 from lowtide.graph.ops import Scratch
 from lowtide.graph.sizes import Sizes, concrete, evaluate
-from lowtide.target.gpus import gpu_of
+from lowtide.target.devices import target_of
 from lowtide.target.scratch import cuda_attention
 from lowtide.target.scratch.copies import (
     contiguous_copies,
@@ -103,7 +103,7 @@ def _digit_counts(op: Op, sizes: Sizes) -> int:
     length, elements = _length(op, sizes), evaluate(op.args[0].numel, sizes)
     if length < 400 or elements < 400_000:
         return 0
-    threads = 6 * 256 * gpu_of(op.result.device).processors
+    threads = 6 * 256 * target_of(op.result.device).card.processors
     blocks = math.ceil(length / (256 * min(64, max(4, math.ceil(elements / threads)))))
     return elements // length * (1044 + 520 * blocks)
 
@@ -114,7 +114,7 @@ def _partial_weight_gradients(op: Op, sizes: Sizes) -> int:
     width = math.prod(concrete(op.named["normalized_shape"], sizes))
     is_tall = evaluate(op.named["input"].numel, sizes) > 65536 * width
     weights = sum(op.named["output_mask"][1:])
-    is_staged = weights and is_tall and width // 32 < gpu_of(op.result.device).processors // 2
+    is_staged = weights and is_tall and width // 32 < target_of(op.result.device).card.processors // 2
     return (9 + 4 * weights) << 20 if is_staged else 0
 
 

@@ -13,7 +13,8 @@ import torch
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_low_precision, reduced_dims
 from lowtide.graph.sizes import Sizes, concrete
-from lowtide.target.gpus import Gpu, gpu_of
+from lowtide.target.devices import target_of
+from lowtide.target.gpus import Gpu
 from lowtide.target.scratch.copies import converted
 
 _WARP, _BLOCK = 32, 512
@@ -35,7 +36,7 @@ def reduction_bytes(op: Op, sizes: Sizes) -> int:
     axes = _one_launch(source, reduced_dims(op), sizes)
     if is_low_precision(op.result) and source.nbytes(sizes) > 1 << 31:  # several launches share a float32 result
         copy += 2 * op.result.nbytes(sizes)
-    return copy + _part_bytes(op) * _exchanged_parts(axes, gpu_of(source.device))
+    return copy + _part_bytes(op) * _exchanged_parts(axes, target_of(source.device).card)
 
 
 def _part_bytes(op: Op) -> int:
