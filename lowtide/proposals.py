@@ -17,9 +17,6 @@ from lowtide.graph.ir import NOWHERE, Graph, Origin, Value
 from lowtide.options import Options
 from lowtide.remarks import Refusal, Rewrite
 
-# Each 1% of time must buy this many percent of the peak.
-EXCHANGE_RATE = 2
-
 
 @dataclass(frozen=True, eq=False)
 class Candidate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.unify import unified
 from lowtide.options import RULES, Options
+from lowtide.policy import changed_policy
 from lowtide.search.planner import Plan, plan
 from lowtide.units import size_text
 
@@ -51,6 +53,9 @@ def run_passes(
             raise LowtideError(f"the graph cannot be rewritten: {error}") from error
         graph, conditions = unified(source.graph)
         planned = plan(graph, parsed, frozenset(graph.returned))
+        if passes is not None and "budget" not in options and not planned.rewrites:
+            with changed_policy(min_slowdown=math.inf):  # in a toy graph, one more call is a large share of the time
+                planned = plan(graph, parsed, frozenset(graph.returned))
         peak = planned.estimate.peak
         if isinstance(parsed.budget, int) and peak > parsed.budget:
             lowest = f"the lowest peak that these passes reach is {size_text(peak)}"

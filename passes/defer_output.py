@@ -17,15 +17,13 @@ from lowtide.graph.kinds import allocates, compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.views import views_for
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
-
-_SMALLEST_BYTES = 1 << 20
-_SMALLEST_SHARE = 0.05
 
 
 def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph, sites = candidate.graph, []
-    smallest = max(_SMALLEST_BYTES, _SMALLEST_SHARE * candidate.estimate.working)
+    smallest = max(policy().on_demand_bytes, policy().on_demand_share * candidate.estimate.working)
     for base in dict.fromkeys(map(graph.base, _outputs(graph))):
         if base.numel == 1 or graph.nbytes(base) < (1 if context.options.shard_size else smallest):
             continue

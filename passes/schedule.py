@@ -15,14 +15,8 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.order import dependences, ordered
 from lowtide.graph.updates import Update, is_elementwise, is_scalar, updates_of
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
-
-# The smallest updates wait until the end, where they share segments. Their bytes in all may be this share of the
-# largest update's.
-_BATCHED = 1 / 16
-# A larger batch of updates takes longer to compile. So if at least `_COMMON` updates are alike, they go in batches of
-# `_BATCH`, which share their compiled code.
-_COMMON, _BATCH = 12, 4
 
 
 def schedule(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -46,7 +40,7 @@ def _by_size(graph: Graph, updates: list[Update]) -> tuple[list[Update], list[Up
     if cut_of(graph):
         return [], []  # these are a forward's buffers, which must stay on their side of the cut
     sizes = {update: graph.nbytes(update.target(graph)) for update in updates}
-    room, small = _BATCHED * max(sizes.values(), default=0), set()
+    room, small = policy().batched_updates * max(sizes.values(), default=0), set()
     for update in sorted(updates, key=sizes.__getitem__):
         room -= sizes[update]
         if room >= 0 or update.target(graph).numel == 1:
@@ -109,9 +103,10 @@ def _batches(graph: Graph, updates: list[Update]) -> list[set[Op]]:
     alike: dict[object, list[Update]] = defaultdict(list)
     for update in updates:
         alike[update.target(graph).shape, tuple(op.target for op in update.own if not is_scalar(op))].append(update)
-    common = [each for each in alike.values() if len(each) >= _COMMON]
-    batches = [each[start : start + _BATCH] for each in common for start in range(0, len(each), _BATCH)]
-    full = [batch for batch in batches if len(batch) == _BATCH]
+    size = policy().update_batch
+    common = [each for each in alike.values() if len(each) >= policy().common_updates]
+    batches = [each[start : start + size] for each in common for start in range(0, len(each), size)]
+    full = [batch for batch in batches if len(batch) == size]
     batched = {update for batch in full for update in batch}
     rest = [update for update in updates if update not in batched]
     return [{op for update in batch for op in (*update.own, *update.followers)} for batch in (*full, rest) if batch]

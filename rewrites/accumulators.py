@@ -18,6 +18,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import CASTS, PRODUCTS, RESHAPES, is_low_precision, is_plain_add, is_zeros
 from lowtide.graph.ownership import Ownership
 from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
 from lowtide.stages import register_pass
 
@@ -26,15 +27,12 @@ aten = torch.ops.aten
 _PERMUTES = (aten.permute.default, aten.t.default, aten.transpose.int)
 _SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
 _MASKED_SCATTER = aten._unsafe_masked_index_put_accumulate.default
-# Terms under this share of the working memory are left alone, because the rewrite has two costs. It ends a segment, and
-# BLAS adds a thin product into its accumulator one rank at a time, which rounds more than eager does.
-_WORTHWHILE = 0.03
 
 
 @register_pass(group="late")
 def accumulate(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph = candidate.graph
-    smallest = _WORTHWHILE * candidate.estimate.working
+    smallest = policy().accumulate_worthwhile * candidate.estimate.working
     adds = [op for op in graph.ops if _is_addition(op) and graph.nbytes(op.result) > smallest]
     sites = _Sites(graph, context)
     replacements = {op: ops for op in adds if (ops := sites.rewritten(op))}

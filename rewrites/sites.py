@@ -10,11 +10,9 @@ from typing import Any, overload
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.ops import info
 from lowtide.graph.simplify import simplified
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Pass, Proposal, summary
 from lowtide.stages import F, Stage, add_stage, rule_of
-
-# When all the sites together raise the peak, up to this many are tried one by one.
-_MOST_TRIED_ALONE = 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def everywhere(rule: str, identity: Identity) -> Pass:
         yield _proposal(rule, graph, sites)
         kept: dict[Op, Replacement] = {}
         peak = candidate.estimate.peak
-        for op, found in list(sites.items())[:_MOST_TRIED_ALONE]:
+        for op, found in list(sites.items())[: policy().sites_tried_alone]:
             trial = context.model.estimate(_proposal(rule, graph, kept | {op: found}).graph)
             if trial.peak <= peak and trial.seconds <= candidate.estimate.seconds:
                 kept[op], peak = found, trial.peak

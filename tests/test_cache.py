@@ -21,6 +21,7 @@ from lowtide.cache import environment, store
 from lowtide.cache.keys import UncacheableError, key_of
 from lowtide.capture import backend
 from lowtide.execute import generated
+from lowtide.policy import changed_policy
 from lowtide.search import planner
 
 HIT, MISS = {"trace hit", "plan hit"}, {"trace miss", "plan miss"}
@@ -223,6 +224,12 @@ def test_registrations_are_in_the_key(monkeypatch):
     assert [first_step(simple, weights(3)) for _ in range(2)] == [MISS, HIT]
     monkeypatch.setitem(registrations._registered, "rewrite", object())
     assert first_step(simple, weights(3)) == {"trace bypassed", "plan bypassed"}
+
+
+def test_the_policy_is_in_the_key():
+    first_step(simple, weights(3))
+    with changed_policy(narrow=0.2):
+        assert "plan miss" in first_step(simple, weights(3))
 
 
 def test_guards_that_tracing_added_hold_after_a_hit(monkeypatch):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.passes.shard import propose
+from lowtide.policy import changed_policy
 from lowtide.search import planner as search
 from tests.helpers import assert_same_as_eager
 from tests.test_fx import assert_the_plan_as_fx_gives_the_drivers_results
@@ -48,7 +48,8 @@ def chosen(request, monkeypatch):
         return final(self, [x for x in pool if any(request.param in each.detail for each in x.candidate.rewrites)])
 
     monkeypatch.setattr(search._Search, "_final", among_them)
-    monkeypatch.setattr(propose, "_BURDEN", 0)
+    with changed_policy(accumulator_burden=0):
+        yield
 
 
 def loop_extents(report):

@@ -16,8 +16,8 @@ from lowtide.options import Options
 from lowtide.passes.shard.attempt import splits_of
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.opening import opened
+from lowtide.passes.shard.phases import phases_of
 from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.stages import stages_of
 from lowtide.proposals import Context
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -173,10 +173,10 @@ def sharded_versions(graph, rows):
         for split in splits_of(seed.shape):
             region = Region(graph, [seed], split, narrow=math.inf)
             if op in region.placements:
-                yield split, with_loops(region, stages_of(region), context)
+                yield split, with_loops(region, phases_of(region), context)
             elif (parts := opened(graph, [op], context)) is not graph and seed in parts.producer:
                 region = Region(parts, [seed], split, narrow=1)
-                yield split, with_loops(region, stages_of(region), context)
+                yield split, with_loops(region, phases_of(region), context)
 
 
 @pytest.mark.parametrize("example", CALLS, ids=lambda example: str(example[0]))

@@ -24,7 +24,7 @@ def test_no_planning_code_looks_at_a_devices_type():
 
 def test_a_rewrite_follows_the_target():
     """Only on a CPU is a contraction taken in float64."""
-    traced = make_fx(lambda a, b: (a[:, None] * b).sum(-1))(torch.ones(100, 200), torch.ones(150, 200))
+    traced = make_fx(lambda a, b: (a[:, None] * b).sum(-1))(torch.ones(30, 40), torch.ones(50, 40))
     assert "float64" in lowtide.run_passes(traced, "contract").code
     with planning_for(Target(H100)):
         code = lowtide.run_passes(traced, "contract").code

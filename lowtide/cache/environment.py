@@ -1,4 +1,4 @@
-"""What every key holds: lowtide's source, what users registered, torch and its settings, and the devices."""
+"""What every key holds: lowtide's source and policy, what users registered, torch's settings, and the devices."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from lowtide import registrations
 from lowtide.cache.keys import UncacheableError
 from lowtide.compat.caches import torch_settings
 from lowtide.compat.inductor import inductor_fingerprint
+from lowtide.policy import policy
 from lowtide.target.devices import target_of
 from lowtide.target.machines import machine_for
 
@@ -47,7 +48,7 @@ def environment(devices: Iterable[torch.device], executor: str) -> tuple[Any, ..
     if (registered := registrations.fingerprint()) is None:
         raise UncacheableError("a registered op or rewrite refers to an object that cannot be part of a key")
     hardware = frozenset(map(_hardware, set(devices)))
-    return SOURCE, registered, sys.version, sympy.__version__, torch_settings(), inductor, hardware
+    return SOURCE, registered, policy(), sys.version, sympy.__version__, torch_settings(), inductor, hardware
 
 
 def _hardware(device: torch.device) -> tuple[Any, ...]:

@@ -16,16 +16,13 @@ from lowtide.graph.intrinsics import ROWS, Loop
 from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.offsets import plan_offsets
+from lowtide.policy import policy
 from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.planner import Plan
 from lowtide.target.devices import target_of
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.units import size_text
 
-# A smaller tensor fragments nothing, and is quicker from the allocator.
-_SMALLEST = 1024
-_SEARCH_SECONDS, _CLOSE_ENOUGH = 2.0, 1.005
-_REPLANS = 2
 _REMEMBERED_SHAPES = 256
 
 
@@ -46,7 +43,7 @@ class PlacedPlan(Plan):
             if len(self._placed) >= _REMEMBERED_SHAPES:
                 self._placed.clear()
             # Where shapes keep changing, a search for each would cost more than it saves.
-            seconds = _SEARCH_SECONDS if sizes == self.sizes else 0
+            seconds = policy().placing_seconds if sizes == self.sizes else 0
             placed = self._placed[key] = _place(self.graph, self.executor, sizes, self.footprint, seconds)
         return placed
 
@@ -59,7 +56,7 @@ def with_arena(
     if not isinstance(budget, int):
         return placed
     leaner = plan
-    for _ in range(_REPLANS):
+    for _ in range(policy().arena_replans):
         aim = leaner.estimate.peak - (placed.estimate.peak - budget)
         if placed.estimate.peak <= budget or plan.estimate.peak > budget or aim <= plan.estimate.held:
             break
@@ -100,12 +97,12 @@ def _place(graph: Graph, executor: str, sizes: Sizes, footprint: Footprint | Non
             inner[site := (kernel.op.result, "body")] = body.layout
             blocks.append(Block(site, body.layout.size, (index, 0), (index, 0)))
             scratch[index] = body.estimate.working - body.layout.size
-    inside = [x for x in blocks if x.site is not None and x.nbytes >= _SMALLEST]
+    inside = [x for x in blocks if x.site is not None and x.nbytes >= policy().smallest_placed]
     ticks = {time: tick for tick, time in enumerate(sorted({time for x in inside for time in (x.first, x.last)}))}
     buffers = [(ticks[x.first], ticks[x.last] + 1, x.nbytes) for x in inside]
     alignment = target_of(device).alignment
     offsets = plan_offsets(buffers, alignment, method="greedy")
-    if offsets.ratio > _CLOSE_ENOUGH and seconds:
+    if offsets.ratio > policy().placed_closely and seconds:
         offsets = plan_offsets(buffers, alignment, time_limit=seconds)
     slots = {x.site: Slot(at, x.nbytes, inner.get(x.site)) for x, at in zip(inside, offsets.offsets, strict=True)}
     outside = _most_live(set(blocks).difference(inside), kernels, scratch)

@@ -10,10 +10,8 @@ from lowtide.cost.estimate import Model
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.sizes import evaluate
+from lowtide.policy import policy
 from lowtide.proposals import Candidate
-
-# Matmul kernels work in tiles, and a shard that is no multiple of them wastes the rest.
-_TILE = 16
 
 
 class _Choice(NamedTuple):
@@ -71,12 +69,12 @@ def _choices(loop: Op, around: int, floor: int, model: Model, most_rows: int | N
 
 
 def _row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
-    extent = max(1, evaluate(loop.extent, model.sizes))
+    extent, tile = max(1, evaluate(loop.extent, model.sizes)), policy().tile
     counts = [base << shift for shift in range(extent.bit_length()) for base in (2, 3)]
     exact = {-(-extent // min(count, loop.most_shards or count)) for count in counts}
-    rows = {size if size < _TILE else -(-size // _TILE) * _TILE for size in exact}
+    rows = {size if size < tile else -(-size // tile) * tile for size in exact}
     # Generated code for a single row is a compilation of its own, so no shard should have just one.
-    rows = {size + (_TILE if size >= _TILE else 1) * (extent % size == 1) for size in rows if size > 1} or {1}
+    rows = {size + (tile if size >= tile else 1) * (extent % size == 1) for size in rows if size > 1} or {1}
     if most_rows is None:
         return rows
     return {most_rows, *(size for size in rows if size < most_rows)} if isinstance(loop.extent, int) else {most_rows}

@@ -16,12 +16,9 @@ from lowtide.passes.recompute.anchors import anchors
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import needed_later, ops_to_repeat
 from lowtide.passes.recompute.repeat import with_repeats
-from lowtide.proposals import EXCHANGE_RATE, Candidate, Context, Proposal
+from lowtide.policy import policy
+from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
-
-# Exchange rates: the percent of the peak that 1% of the step's time must save. Each rate gives one minimum cut.
-_RATES = (4 * EXCHANGE_RATE, 2 * EXCHANGE_RATE, EXCHANGE_RATE, 0.7, 0.25, 0.08, 0.02)
-_WORTHWHILE = 0.02
 
 
 def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -29,10 +26,10 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         return
     estimate = candidate.estimate
     graph, boundary = with_boundary(candidate.graph, context.model)
-    saved, worthwhile = _saved(graph, boundary, set()), _WORTHWHILE * estimate.peak
+    saved, worthwhile = _saved(graph, boundary, set()), policy().recompute_worthwhile * estimate.peak
     times, anchored = _seconds_to_repeat(graph, boundary, context.model), anchors(graph, boundary)
     earlier: set[Op] = set()
-    for rate in _RATES:
+    for rate in policy().recompute_rates:
         if saved < worthwhile:
             return
         worth = rate * estimate.peak / estimate.seconds  # bytes per second

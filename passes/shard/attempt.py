@@ -12,15 +12,11 @@ from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
 from lowtide.passes.shard.online import with_online_sums
 from lowtide.passes.shard.opening import opened
+from lowtide.passes.shard.phases import Phase, phases_of
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
-from lowtide.passes.shard.stages import Phase, stages_of
+from lowtide.policy import policy
 from lowtide.proposals import Context
-
-# A region grows from *seeds*, the tensors that it should shard. A value with at most this share of a seed's elements is
-# *narrow*, and is stored whole. An MLP's input is at most 3/8 of its hidden layer, so it counts as narrow.
-NARROW = 0.4
-_MOST_OPENINGS = 6
 
 
 @dataclass(frozen=True)
@@ -28,8 +24,8 @@ class Attempt:
     region: Region
 
     @cached_property
-    def stages(self) -> list[Phase]:
-        return stages_of(self.region)
+    def phases(self) -> list[Phase]:
+        return phases_of(self.region)
 
     @cached_property
     def stays_whole(self) -> int:
@@ -49,7 +45,7 @@ class Attempt:
 
     @cached_property
     def _stored(self) -> set[Value]:
-        return {value for stage in self.stages for value in stage.stored}
+        return {value for phase in self.phases for value in phase.stored}
 
 
 def splits_of(shape: Shape) -> list[Split]:
@@ -72,10 +68,10 @@ def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
     It starts from every tensor of this shape. If several layers reach the same peak, sharding one of them saves
     nothing.
     """
-    narrow = NARROW * evaluate(product(split.shape), graph.sizes)
+    narrow = policy().narrow * evaluate(product(split.shape), graph.sizes)
     if split.is_ambiguous:
         graph = _unshared(graph, split.shape)
-    for _ in range(_MOST_OPENINGS):
+    for _ in range(policy().most_openings):
         seeds = [value for value in graph.producer if value.shape == split.shape and can_seed(graph, value)]
         region = Region(graph, seeds, split, narrow)
         graph, narrow = opened(graph, region.obstacles, context), _narrower(region)
@@ -113,7 +109,7 @@ def _narrower(region: Region) -> float:
     outer = [op for op in region.placements if _is_outer(op, region)]
     points = max((evaluate(value.numel, sizes) for op in outer[:1] for value in op.operands), default=0)
     largest = max((evaluate(value.numel, sizes) for value in region.splits if not region.is_wide(value)), default=0)
-    return NARROW * largest if 0 < points < NARROW * largest else region.narrow
+    return policy().narrow * largest if 0 < points < policy().narrow * largest else region.narrow
 
 
 def _is_outer(op: Op, region: Region) -> bool:

@@ -25,14 +25,14 @@ from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 from lowtide.passes.shard.attempt import attempt_at
 from lowtide.passes.shard.loops import with_loops
+from lowtide.passes.shard.phases import phases_of
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Split
-from lowtide.passes.shard.stages import stages_of
+from lowtide.policy import policy
 from lowtide.proposals import Context
 
 aten = torch.ops.aten
 
-_TILE = 16
 # A placeholder op for the gradient while its two loops are built. It reads both, so that neither is dead code.
 _JOIN = Intrinsic()
 
@@ -42,7 +42,7 @@ def rows_that_fit(region: Region, product: Op) -> int:
     gradient, left = product.result, product.args[0]
     is_by_rows = region.is_wide(left) and gradient.has_strides(dense_strides(gradient.shape))
     is_static = all(isinstance(size, int) for size in gradient.shape)
-    return gradient.shape[0] // (2 * _TILE) * _TILE if is_by_rows and is_static else 0
+    return gradient.shape[0] // (2 * policy().tile) * policy().tile if is_by_rows and is_static else 0
 
 
 def with_gradient_by_columns(region: Region, product: Op, early: int, context: Context) -> Graph | None:
@@ -66,13 +66,13 @@ def with_gradient_by_columns(region: Region, product: Op, early: int, context: C
 
     seeds = [x for x, split in region.splits.items() if split == region.split and x in graph.producer]
     by_rows = Region(graph, seeds, region.split, region.narrow)
-    if not (stages := stages_of(by_rows)):
+    if not (phases := phases_of(by_rows)):
         return None
-    graph = with_loops(by_rows, stages, context, short=[first.result])
+    graph = with_loops(by_rows, phases, context, short=[first.result])
     by_columns = attempt_at(graph, Split(factor.shape, (1 - rows.dim,)), context)
-    if by_columns.stays_whole or len(by_columns.stages) != 1:
+    if by_columns.stays_whole or len(by_columns.phases) != 1:
         return None
-    graph = with_loops(by_columns.region, by_columns.stages, context)
+    graph = with_loops(by_columns.region, by_columns.phases, context)
     return _in_one_buffer(graph, join, early, context) if early else graph
 
 

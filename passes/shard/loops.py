@@ -18,10 +18,11 @@ from lowtide.graph.sizes import dense_strides, evaluate
 from lowtide.passes.shard.body import Body, neutral, shard_of
 from lowtide.passes.shard.online import LOG_ADD_EXP
 from lowtide.passes.shard.overwrite import with_gradients_over_logits
+from lowtide.passes.shard.phases import Phase
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.rows import out_of_rows
 from lowtide.passes.shard.split import Combiner, Split
-from lowtide.passes.shard.stages import Phase
+from lowtide.policy import policy
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of
 
@@ -33,9 +34,6 @@ _COMBINE = {
     Combiner.MIN: aten.minimum.default,
     Combiner.LOG_SUM: LOG_ADD_EXP,
 }
-# A new loop starts with many small shards, so that the next largest part of the peak becomes visible to later passes.
-# The search chooses the real shard size afterwards.
-_FIRST_SHARDS = 64
 # The example row count for tracing a body. It is large, so that tracing takes no shortcut for small sizes.
 _TRACED_ROWS = 997
 _FEW_ROWS = 4
@@ -43,18 +41,18 @@ _FEW_ROWS = 4
 
 def with_loops(
     region: Region,
-    stages: Sequence[Phase],
+    phases: Sequence[Phase],
     context: Context,
     short: Sequence[Value] = (),
     most_shards: int | None = None,
 ) -> Graph:
-    """Replace the region's ops with one loop for each of `stages`. The sums in `short` stay in their own type."""
+    """Replace the region's ops with one loop for each of `phases`. The sums in `short` stay in their own type."""
     graph = region.graph
     scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
     # Keep the views, because ops outside the region read a loop's results through them.
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
-    for stage in stages:
-        replacements[graph.producer[stage.stored[0]]] += _loop(region, stage, short, most_shards, scope, context)
+    for phase in phases:
+        replacements[graph.producer[phase.stored[0]]] += _loop(region, phase, short, most_shards, scope, context)
     return without_dead_code(_reordered(graph, replacements))
 
 
@@ -79,26 +77,26 @@ class _Output:
 
 
 def _loop(
-    region: Region, stage: Phase, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
+    region: Region, phase: Phase, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
 ) -> list[Op]:
-    graph, origin = region.graph, stage.stored[0].origin
+    graph, origin = region.graph, phase.stored[0].origin
     body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")
     outputs, pieces = [], []
-    for op in stage.ops:
+    for op in phase.ops:
         placement = region.placements[op]
         shards = body.add(op, placement, list(region.operands(op)))
         for value, how, shard in zip(op.values, placement.results, shards, strict=True):
-            if value in stage.stored:
+            if value in phase.stored:
                 outputs.append(_output(body, value, how, context.options.shard_size, widens=value not in short))
                 pieces.append(shard)
     inputs = tuple(inside for _, _, inside in body.operands)
     computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
-    if body.inlines and not target_of(stage.stored[0].device).is_cpu:
+    if body.inlines and not target_of(phase.stored[0].device).is_cpu:
         computation = with_gradients_over_logits(computation)
     inner = _storing(computation, outputs)
     read = [operand for operand in body.operands if inner.users[operand[2]]]
     inner = inner.but(inputs=(*(inside for _, _, inside in read), *inner.inputs[len(inputs) :]))
-    rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // _FIRST_SHARDS)
+    rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // policy().first_shards)
     dims, kinds = tuple(dim for _, dim, _ in read), tuple(x.kind for x in outputs)
     loop = Loop(inner, region.split.extent, rows, dims, kinds, most_shards)
     run = Op(loop, tuple(outside for outside, _, _ in read), {}, tuple(x.filled for x in outputs), True, origin)

@@ -14,24 +14,16 @@ from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import evaluate
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
-from lowtide.passes.shard.attempt import NARROW, Attempt, attempt_at, can_seed, splits_of
+from lowtide.passes.shard.attempt import Attempt, attempt_at, can_seed, splits_of
 from lowtide.passes.shard.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.shard.loops import with_loops
 from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
 from lowtide.passes.shard.split import Combiner
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
 
 aten = torch.ops.aten
-
-# Shares of the peak. Sharding must free at least the first. A tensor above the second gets every split tried, and a
-# refusal in the report if it cannot be sharded.
-_WORTHWHILE, _NOTABLE = 0.03, 0.1
-_KINDS_TRIED, _KINDS_PROPOSED = 4, 2
-# How often the loops may run an op, on average. Along a residual stream, each loop would repeat all earlier layers.
-_MOST_RUNS = 4
-# If a loop's float32 accumulator takes over this share of the peak, plans without it are proposed too.
-_BURDEN = 0.01
 
 
 def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -43,8 +35,8 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         if can_seed(candidate.graph, value) and not _feeds_a_loop(candidate.graph, value):
             kinds[value.numel] += nbytes
     fruitful = 0
-    for numel, nbytes in kinds.most_common(_KINDS_TRIED):
-        if nbytes >= _WORTHWHILE * estimate.peak and fruitful < _KINDS_PROPOSED:
+    for numel, nbytes in kinds.most_common(policy().kinds_tried):
+        if nbytes >= policy().shard_worthwhile * estimate.peak and fruitful < policy().kinds_proposed:
             kind = [value for value in live if value.numel == numel and can_seed(candidate.graph, value)]
             proposals = list(_proposals(candidate, kind, context))
             fruitful += bool(proposals)
@@ -91,7 +83,7 @@ def _proposals(
     thorough = not forced and (context.options.budget is not None or any(map(is_low_precision, graph.inputs)))
     attempts: list[Attempt] = []
     largest_input = max(map(graph.nbytes, graph.inputs), default=0)
-    is_notable = forced or graph.nbytes(seed) > _NOTABLE * peak
+    is_notable = forced or graph.nbytes(seed) > policy().shard_notable * peak
     for split in splits_of(seed.shape)[: None if is_notable else 1]:
         attempts.append(attempt_at(graph, split, context))
         if sum(not each.stays_whole for each in attempts) > thorough:
@@ -99,8 +91,9 @@ def _proposals(
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(graph.nbytes(value) for value in kind if attempt.dissolves(value))
-        is_quadratic = sum(len(stage.ops) for stage in attempt.stages) > _MOST_RUNS * len(attempt.region.placements)
-        if attempt.stages and freed >= (1 if forced else _WORTHWHILE * peak) and (forced or not is_quadratic):
+        runs = sum(len(phase.ops) for phase in attempt.phases)
+        pays = freed >= policy().shard_worthwhile * peak and runs <= policy().most_runs * len(attempt.region.placements)
+        if attempt.phases and (freed > 0 if forced else pays):
             yield from _variants(attempt, seed, peak, context)
     if forced or (is_notable and graph.nbytes(seed) > largest_input):
         _explain_obstacle(attempts[0], context)
@@ -111,7 +104,7 @@ def _unsliced(graph: Graph, seed: Value) -> Value:
     value = seed
     while (op := graph.producer.get(value)) and op.operands and not is_heavy(op):
         value = max(op.operands, key=lambda operand: evaluate(operand.numel, graph.sizes))
-        if not 1 <= evaluate(value.numel, graph.sizes) / evaluate(seed.numel, graph.sizes) <= 1 / NARROW:
+        if not 1 <= evaluate(value.numel, graph.sizes) / evaluate(seed.numel, graph.sizes) <= 1 / policy().narrow:
             break
         if op.target is aten.slice.Tensor and value in graph.producer:
             seed = value
@@ -122,7 +115,7 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
     region = attempt.region
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
-    if graph and len((fused := attempt_at(graph, region.split, context)).stages) < len(attempt.stages):
+    if graph and len((fused := attempt_at(graph, region.split, context)).phases) < len(attempt.phases):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
         yield from _accumulators(fused, seed, peak, context, [deferred])
         if context.options.budget is None:
@@ -134,13 +127,14 @@ def _accumulators(
     attempt: Attempt, seed: Value, peak: int, context: Context, more: list[Rewrite]
 ) -> Iterator[Proposal]:
     """Propose the loops with float32 accumulators. If those take much memory, also propose plans that avoid them."""
-    region, count = attempt.region, len(attempt.stages)
+    region, count = attempt.region, len(attempt.phases)
     along = " and ".join(map(str, region.split.dims))
     detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
-    yield Proposal(with_loops(region, attempt.stages, context), [rewrite, *more])
+    yield Proposal(with_loops(region, attempt.phases, context), [rewrite, *more])
     sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and Combiner.SUM in how.results]
-    widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > _BURDEN * peak]
+    burden = policy().accumulator_burden * peak
+    widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > burden]
     if len(widened) == 1:
         (product,), half = widened, rows_that_fit(region, widened[0])
         # Under a budget, also leave every row to the second loop. With very many shards, that is quicker than reading
@@ -152,11 +146,11 @@ def _accumulators(
                 yield Proposal(graph, [rewrite, *more, columns])
     options = context.options
     is_allowed = options.short_sums and options.allows("short_sums") and options.shard_size is None
-    short = short_sums(region, attempt.stages) if is_allowed else []
-    if sum(map(region.graph.nbytes, short)) > _BURDEN * peak:
+    short = short_sums(region, attempt.phases) if is_allowed else []
+    if sum(map(region.graph.nbytes, short)) > burden:
         detail = f"{short[0].describe(region.graph.sizes)} is summed over the shards in its own type"
         rewrites = [rewrite, *more, Rewrite("short_sums", detail, short[0].origin.source)]
-        yield Proposal(with_loops(region, attempt.stages, context, short, MOST_SHARDS), rewrites)
+        yield Proposal(with_loops(region, attempt.phases, context, short, MOST_SHARDS), rewrites)
 
 
 def _explain_obstacle(attempt: Attempt, context: Context) -> None:

@@ -11,32 +11,26 @@ from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.stream.arrange import streamed
 from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, joins, reach
+from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
-
-_JOINS_TRIED = 4
-# The terms count as coupled if this share of what they hold must wait for the end of the forward.
-_STILL_WAITING = 0.4
-# Shares of the peak. The terms other than the largest must hold the first for streaming to pay. If the accumulators
-# exceed the second, adding each gradient at once is also tried, although it makes more segments.
-_WORTHWHILE, _LARGE_GRADIENTS = 0.05, 0.1
 
 
 def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph, estimate = candidate.graph, candidate.estimate
     live = estimate.live_at(estimate.peak_index)
     coupled = None
-    for ends in joins(graph)[:_JOINS_TRIED]:
+    for ends in joins(graph)[: policy().joins_tried]:
         terms = Terms(graph, ends)
         held = dict.fromkeys(terms.members, 0)
         for lifetime in live:
             if (term := terms.of(lifetime.value)) in held:
                 held[term] += lifetime.nbytes
-        if len(held) < 2 or sum(held.values()) - max(held.values()) < _WORTHWHILE * estimate.peak:
+        if len(held) < 2 or sum(held.values()) - max(held.values()) < policy().stream_worthwhile * estimate.peak:
             continue
         freed, deferred = _without_waiting(terms, ends, context)
         waiting = {freed.graph.root(x) for op in _blocked(freed) for x in op.operands if freed.of(x) in freed.members}
-        if sum(map(graph.nbytes, waiting)) > _STILL_WAITING * sum(held.values()):
+        if sum(map(graph.nbytes, waiting)) > policy().still_waiting * sum(held.values()):
             coupled = coupled or (None if _are_gradients(freed, ends) else freed)
             continue
         yield from _proposals(freed, ends, deferred, context)
@@ -52,7 +46,8 @@ def _proposals(terms: Terms, ends: Sequence[Value], deferred: bool, context: Con
     generates = context.options.executor == "inductor"
     graph = streamed(terms, eagerly=not generates)
     yield Proposal(graph, rewrites)
-    if generates and sum(map(graph.nbytes, graph.written)) > _LARGE_GRADIENTS * context.model.estimate(graph).peak:
+    accumulated = sum(map(graph.nbytes, graph.written))
+    if generates and accumulated > policy().large_gradients * context.model.estimate(graph).peak:
         yield Proposal(streamed(terms, eagerly=True), rewrites)
 
 

@@ -25,7 +25,7 @@ class Phase:
     stored: list[Value]
 
 
-def stages_of(region: Region) -> list[Phase]:
+def phases_of(region: Region) -> list[Phase]:
     graph, level = region.graph, _levels(region)
     stored: dict[int, set[Value]] = defaultdict(set)
 
@@ -35,7 +35,7 @@ def stages_of(region: Region) -> list[Phase]:
 
     for value in _needed_whole(region):
         store(value)
-    stages = []
+    phases = []
     for number in reversed(range(max(stored, default=-1) + 1)):
         ops, pending = set(), [graph.producer[value] for value in stored[number]]
         while pending:
@@ -51,8 +51,8 @@ def stages_of(region: Region) -> list[Phase]:
                 else:
                     store(value)
         if ordered := sorted(ops, key=graph.position.__getitem__):
-            stages.append(Phase(ordered, [x for op in ordered for x in op.values if x in stored[number]]))
-    return stages[::-1]
+            phases.append(Phase(ordered, [x for op in ordered for x in op.values if x in stored[number]]))
+    return phases[::-1]
 
 
 def _repeats(region: Region, value: Value, reader: Op) -> bool:

@@ -1,0 +1,119 @@
+"""The tuning constants of the passes and the search. They decide which plan is found, never whether it is right.
+
+A limit that protects accuracy or eager's behaviour is not here, but beside the code that needs it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Policy:
+    # --- The objective. An exchange rate is the percent of the peak that each 1% of time must buy.
+    exchange_rate: float = 2
+    # A plan that halves the peak has repaid its time as a whole. This keeps it from replacing one that nearly does.
+    halving_exchange_rate: float = 1
+    # Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.
+    min_exchange_rate: float = 0.05
+    # The most time, relative to the unrewritten graph's: by default, for a plan that halves the peak, and under "min".
+    usual_slowdown: float = 1.1
+    halving_slowdown: float = 1.45
+    min_slowdown: float = 1.5
+    # A piece of code takes seconds to compile, so it must buy this share of the peak.
+    effort: float = 0.015
+
+    # --- The search.
+    # Matmul kernels work in tiles of this many rows, and a shard that is no multiple of them wastes the rest.
+    tile: int = 16
+    # What the segments that are not compiled may cost in all, as shares of the time and of the working memory.
+    interpreted_time: float = 0.015
+    interpreted_memory: float = 0.01
+    interpreted_tries: int = 4
+
+    # --- Local rewrites.
+    # When all of an identity's sites together raise the peak, up to this many are tried one by one.
+    sites_tried_alone: int = 16
+    # Terms under this share of the working memory are not accumulated in place, because that has two costs. It ends a
+    # segment, and BLAS adds a thin product into its accumulator one rank at a time, which rounds more than eager does.
+    accumulate_worthwhile: float = 0.03
+    # An output is computed on demand only if it has these bytes, and this share of the working memory.
+    on_demand_bytes: int = 1 << 20
+    on_demand_share: float = 0.05
+
+    # --- Sharding.
+    # A region grows from *seeds*, the tensors that it should shard. A value with at most this share of a seed's
+    # elements is *narrow*, and is stored whole. An MLP's input is at most 3/8 of its hidden layer, so it is narrow.
+    narrow: float = 0.4
+    # How many times a region's obstacles are replaced by simpler ops.
+    most_openings: int = 6
+    # Sharding must free this share of the peak.
+    shard_worthwhile: float = 0.03
+    # A tensor above this share of the peak gets every split tried, and a refusal if it cannot be sharded.
+    shard_notable: float = 0.1
+    # Tensors with equally many elements are one kind.
+    kinds_tried: int = 4
+    kinds_proposed: int = 2
+    # How often the loops may run an op, on average. Along a residual stream, each loop would repeat all earlier layers.
+    most_runs: int = 4
+    # If a loop's float32 accumulator takes over this share of the peak, plans without it are proposed too.
+    accumulator_burden: float = 0.01
+    # A new loop starts with many small shards, so that later passes can see the next largest part of the peak. The
+    # search chooses the real shard size afterwards.
+    first_shards: int = 64
+
+    # --- Recomputing.
+    # Each exchange rate gives one minimum cut.
+    recompute_rates: tuple[float, ...] = (8, 4, 2, 0.7, 0.25, 0.08, 0.02)
+    # Recomputing stops once what is saved for backward is under this share of the peak.
+    recompute_worthwhile: float = 0.02
+
+    # --- Streaming.
+    joins_tried: int = 4
+    # The terms count as coupled if this share of what they hold must wait for the end of the forward.
+    still_waiting: float = 0.4
+    # The terms other than the largest must hold this share of the peak.
+    stream_worthwhile: float = 0.05
+    # If the accumulators exceed this share of the peak, adding each gradient at once is also tried, although it makes
+    # more segments.
+    large_gradients: float = 0.1
+
+    # --- Scheduling updates.
+    # The smallest updates wait until the end, where they share segments. Their bytes in all may be this share of the
+    # largest update's.
+    batched_updates: float = 1 / 16
+    # A larger batch of updates takes longer to compile. So if at least `common_updates` are alike, they go in batches
+    # of `update_batch`, which share their compiled code.
+    common_updates: int = 12
+    update_batch: int = 4
+
+    # --- The arena.
+    # A smaller tensor fragments nothing, and is quicker from the allocator.
+    smallest_placed: int = 1024
+    # The search for offsets runs this long, unless the arena is within `placed_closely` of the most that is live.
+    placing_seconds: float = 2.0
+    placed_closely: float = 1.005
+    # How often a graph is planned again, for a lower budget, when its arena does not fit.
+    arena_replans: int = 2
+
+
+_USUAL = Policy()
+_current = ContextVar("policy", default=_USUAL)
+
+
+def policy() -> Policy:
+    return _current.get()
+
+
+@contextmanager
+def changed_policy(**changes: Any) -> Iterator[None]:
+    """Applies to the graphs that this thread plans meanwhile."""
+    token = _current.set(replace(policy(), **changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
