@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.variables.builder import VariableBuilder
 
 import lowtide
 from lowtide import patching
@@ -143,3 +144,18 @@ def test_overlapping_float64_runs_restore_the_default_type():
     may_leave.set()
     thread.join()
     assert (during, torch.get_default_dtype()) == (torch.float64, torch.float32)
+
+
+def test_a_learning_rate_is_an_input_although_dynamo_compiled_before_the_patches():
+    lowtide.remove_patches()
+    VariableBuilder._type_dispatch_impl.cache_clear()
+    torch.compile(lambda x, scale: x * scale, backend="eager")(torch.ones(1), 2.0)
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([weight], lr=0.5)
+    step = lowtide.apply_passes(lambda: optimizer.step(), executor="aten", strict=True)
+    step()
+    optimizer.param_groups[0]["lr"] = 0.25
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step()
+    assert weight.tolist() == [0.25] * 3

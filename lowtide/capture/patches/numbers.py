@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.optim import Optimizer
 
 from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts, notes, python_object
+from lowtide.patching import declare
 
 
 @dataclass
@@ -54,6 +57,22 @@ def _note_counter(store: Any, effects: Any, owner: Any, name: str, value: Any, *
     if isinstance(holder, nn.Module | ModuleType) and type(new) is int and vars(holder).get(name, new) != new:
         notes(fallbacks(), _Counters).names.add(name)
     store(effects, owner, name, value, *args, **kwargs)
+
+
+@contextmanager
+def _finding_wrap_literal_by_name() -> Iterator[None]:
+    """Dynamo keeps the method in a table from its first compilation on, where the wrappers below would be missed."""
+    usual = VariableBuilder.wrap_literal
+    tables = map(VariableBuilder._type_dispatch_impl, (False, True))
+    entries = [(table, kind) for table in tables for kind, handler in table.items() if handler is usual]
+    for table, kind in entries:
+        table[kind] = lambda builder, value: builder.wrap_literal(value)
+    yield
+    for table, kind in entries:
+        table[kind] = usual
+
+
+declare("VariableBuilder._type_dispatch for numbers", _finding_wrap_literal_by_name)
 
 
 @intercepts(VariableBuilder, "wrap_literal", Reach.BACKWARD)
