@@ -56,11 +56,14 @@ def _description(prepared: Prepared, executor: str) -> tuple[Any, ...]:
     if is_overriding_kernels():
         raise UncacheableError("it is traced for another device")
     tensors = [each for each in prepared.inputs if isinstance(each, Tensor)]
+    examples = [node.meta.get("example_value") for node in prepared.module.graph.nodes]
+    # These include what `device="cuda"` means on this rank.
+    devices = [each.device for each in (*tensors, *examples) if isinstance(each, Tensor)]
     modules = [(name, _calls(module, prepared.lifted)) for name, module in prepared.module.named_modules()]
     storages: dict[int, int] = {}
     inputs = [_input(fake, storages) for fake in prepared.fakes]
     # Only with data are the traced ops tried on real kernels.
-    return modules, inputs, all(map(has_data, tensors)), environment((each.device for each in tensors), executor)
+    return modules, inputs, devices, all(map(has_data, tensors)), environment(devices, executor)
 
 
 def _calls(module: Any, lifted: Sequence[Tensor]) -> list[Any]:

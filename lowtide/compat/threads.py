@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 # Every change that lowtide makes to the state of the process is made under this lock, which is Dynamo's own.
 process_lock = compile_lock
+_YOUNG_OBJECTS = 100_000
 
 
 class PerThread(Generic[T]):
@@ -48,8 +50,19 @@ is_compiling: PerThread[bool] = PerThread()
 @contextmanager
 def compiling() -> Iterator[None]:
     """Take turns with every other compilation, as Dynamo does: tracers, patches and configs are shared."""
-    with process_lock, is_compiling.set_to(True):
+    with process_lock, is_compiling.set_to(True), _collecting_seldom():
         yield
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Compiling makes millions of objects that stay alive, and the collector would walk over them again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager
