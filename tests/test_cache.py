@@ -129,6 +129,12 @@ def test_constants_draws_writes_and_views_survive(function):
     assert [first_step(function, weights(4, 3)) for _ in range(2)] == [MISS, HIT]
 
 
+def test_a_scripted_module_hits():
+    for expected in (MISS, HIT):
+        check(model := nn.Tanh(), compiled(torch.jit.script(model)), weights(3))
+        assert events() == expected
+
+
 def test_a_whole_step_hits():
     def train(prepare):
         torch.manual_seed(0)

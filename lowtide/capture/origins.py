@@ -43,4 +43,6 @@ def is_the_users(file: str) -> bool:
 
 
 def short_path(file: str) -> str:
+    if file.startswith("<eval_with_key>"):  # FX numbers its code, and the number differs between processes
+        return "<fx>"
     return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
