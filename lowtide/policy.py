@@ -28,6 +28,10 @@ class Policy:
     effort: float = 0.015
 
     # --- The search.
+    # A plan saves every folded layer's input. Neighbours are joined once those inputs are this many times what one
+    # layer saves: late by default, and early under a budget, which may need the last bytes.
+    inputs_per_layer: float = 9
+    inputs_per_layer_in_budget: float = 1
     # Matmul kernels work in tiles of this many rows, and a shard that is no multiple of them wastes the rest.
     tile: int = 16
     # What the segments that are not compiled may cost in all, as shares of the time and of the working memory.

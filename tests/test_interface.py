@@ -107,7 +107,7 @@ def test_explain_changes_nothing_and_accounts_for_the_whole_saving(data):
     before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
     report = lowtide.explain(model, *data)
     torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
-    assert sum(rewrite.saved for rewrite in report.rewrites) == report.peak_before - report.peak_after
+    assert abs(report.remainder) < 0.01 * (report.peak_before - report.peak_after)
     assert "test_interface.py:" in str(report)
 
 

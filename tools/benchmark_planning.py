@@ -49,9 +49,9 @@ def measure(layers: int, whole_step: bool) -> list[dict[str, Any]]:
 
     def plan_for_each_budget(graph: Graph, options: Options, *rest: Any) -> Plan:
         def timed(name: str, budget: Any) -> Plan:
-            start = time.perf_counter()
+            start = time.process_time()
             planned = plan(graph, replace(options, budget=budget), *rest)
-            figures = {"planning s": time.perf_counter() - start, "peak GiB": planned.estimate.peak / GIB}
+            figures = {"planning s": time.process_time() - start, "peak GiB": planned.estimate.peak / GIB}
             rows.append({"layers": layers, "ops": len(graph.ops), "budget": name, **figures})
             return planned
 
@@ -68,7 +68,7 @@ def measure(layers: int, whole_step: bool) -> list[dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[3, 32])
+    parser.add_argument("--layers", type=int, nargs="+", default=[8, 80])
     parser.add_argument("--whole-step", action="store_true", help="with clipping and AdamW in the graph")
     args = parser.parse_args()
     rows = [row for layers in args.layers for row in measure(layers, args.whole_step)]

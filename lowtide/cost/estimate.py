@@ -8,9 +8,13 @@ from functools import cached_property
 from itertools import accumulate
 
 from lowtide.compat.footprint import Event
+from lowtide.cost.layers import in_other_layers, is_pick_of_inputs
+from lowtide.cost.lifetimes import Lifetime
 from lowtide.cost.timing import Costs, Time, overlapped
 from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop, is_fence
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.layers.ports import Port
+from lowtide.graph.layers.runs import copies
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.target.devices import most_rounding
@@ -19,16 +23,6 @@ from lowtide.target.machines import machine_for
 from lowtide.target.segments import Segment
 
 Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
-
-
-@dataclass(frozen=True, slots=True)
-class Lifetime:
-    """`value` holds `nbytes` from the kernel at `first` to the one at `last`, both included."""
-
-    value: Value
-    nbytes: int
-    first: int
-    last: int
 
 
 @dataclass(frozen=True)
@@ -73,9 +67,12 @@ class Estimate:
         return self.live.index(self.working) if self.live else 0
 
     def live_at(self, index: int) -> list[Lifetime]:
-        """The largest first."""
-        alive = [lifetime for lifetime in self.lifetimes if lifetime.first <= index <= lifetime.last]
-        return sorted(alive, key=lambda lifetime: -lifetime.nbytes)
+        """The largest first. A value of a folded body counts its copies in the other layers."""
+        alive: dict[Value, Lifetime] = {}
+        for each in (each for each in self.lifetimes if each.first <= index <= each.last):
+            own = alive.get(each.value)
+            alive[each.value] = replace(own, nbytes=own.nbytes + each.nbytes) if own else each
+        return sorted(alive.values(), key=lambda lifetime: -lifetime.nbytes)
 
 
 class Model:
@@ -127,7 +124,7 @@ class Model:
         for index, kernel in enumerate(kernels):
             op, allocated = kernel.op, 0
             dying = [root for root in map(graph.root, kernel.overwritable) if last_read[root] == index]
-            for value in kernel.creates:
+            for value in () if graph.stacks and is_pick_of_inputs(graph, op) else kernel.creates:
                 if dying and (taken := dying.pop()) in spans:
                     spans[taken] = spans[taken][0], index - 1
                 else:
@@ -138,16 +135,20 @@ class Model:
             if isinstance(op.target, Loop):
                 extra, seconds = self.loop(op, op.target.rows)
                 time = Time(0.0, 0.0, seconds)
+            elif isinstance(op.target, Port):
+                extra, time = 0, Time(0.0, 0.0)
             else:
                 extra, time = 0 if kernel.fused else costs.scratch(op), costs.time(kernel, allocated)
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
         homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
+        homes.update(*(stack.counterparts.get(home, ()) for stack in graph.stacks for home in homes))
         held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
         estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)
         estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
-        return _with_rounding(estimate) if self.bounded else estimate
+        estimate = _with_rounding(estimate, graph) if self.bounded else estimate
+        return _for_all_layers(estimate, graph)
 
     def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
         """Bring each segment's peak to that of its compiled code, by way of its kernels' scratch bytes."""
@@ -178,14 +179,22 @@ class Model:
         return replace(estimate, scratch=scratch)
 
 
-def _with_rounding(estimate: Estimate) -> Estimate:
+def _for_all_layers(estimate: Estimate, graph: Graph) -> Estimate:
+    if not graph.stacks:
+        return estimate
+    times = [seconds * copies(graph, op) for op, seconds in zip(estimate.ops, estimate.times, strict=True)]
+    others = in_other_layers(graph, estimate.ops, estimate.lifetimes)
+    return replace(estimate, times=times, lifetimes=[*estimate.lifetimes, *others])
+
+
+def _with_rounding(estimate: Estimate, graph: Graph) -> Estimate:
     """The scratch of a kernel is taken to be one more block."""
     extra = [replace(each, nbytes=most_rounding(each.nbytes, each.value.device)) for each in estimate.lifetimes]
     scratch = [
         nbytes + (most_rounding(nbytes, op.result.device) if op.values else 0)
         for op, nbytes in zip(estimate.ops, estimate.scratch, strict=True)
     ]
-    return replace(estimate, scratch=replace(estimate, lifetimes=extra, scratch=scratch).live)
+    return replace(estimate, scratch=_for_all_layers(replace(estimate, lifetimes=extra, scratch=scratch), graph).live)
 
 
 def outliving(graph: Graph) -> set[Value]:

@@ -190,6 +190,19 @@ class Op:
         return f"{results or '_'} = {self.target}({', '.join(arguments)})"
 
 
+@dataclass(eq=False, repr=False)
+class Stack:
+    """Equal layers that a graph holds as one body. `lowtide.graph.layers` folds and unfolds them."""
+
+    count: int
+    # For each value of the body and each input that only the body reads, what it is in each layer.
+    counterparts: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
+    # The values from outside that all layers read.
+    shared: set[Value] = field(default_factory=set)
+    # For each value of the body that the graph returns, each layer's position among the outputs.
+    outputs: list[tuple[int, ...]] = field(default_factory=list)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """`sizes` are the values of the symbols that it is planned for. It is right for other values too."""
@@ -198,6 +211,7 @@ class Graph:
     ops: tuple[Op, ...]
     outputs: tuple[Any, ...]
     sizes: Sizes = field(default_factory=dict)
+    stacks: tuple[Stack, ...] = ()
 
     @cached_property
     def producer(self) -> dict[Value, Op]:

@@ -82,6 +82,10 @@ def is_eviction(op: Op) -> bool:
     return str(op.target) == "lowtide.evict.default"
 
 
+def is_slice(op: Op) -> bool:
+    return op.name in ("select", "slice", "split", "split_with_sizes", "unbind")
+
+
 def is_zeros(graph: Graph, value: object) -> bool:
     """Whether `value` is zero everywhere by construction."""
     if not isinstance(value, Value):

@@ -49,7 +49,9 @@ def simplified(graph: Graph) -> Graph:
             seen.clear()
         elif _is_pure(op) and not any(value in visible or value in graph.written for value in op.values):
             key = op.target, op.checkpointed, _fingerprint(op.args), tuple(op.kwargs), _fingerprint(op.kwargs)
-            twin = seen.setdefault(key, op)
+            # A folded body cannot share a result with what is around it.
+            bodies = (any(value in stack.counterparts for value in op.values) for stack in graph.stacks)
+            twin = seen.setdefault((*key, *bodies), op)
             if twin is not op and not any(value in visible_roots for value in op.values):
                 renamed.update(zip(op.values, twin.values, strict=True))
                 continue

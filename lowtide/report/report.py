@@ -81,9 +81,17 @@ class Report:
         """Whether the whole step's peak is within the byte budget. None without one."""
         return None if self.budget is None else self.peak_after <= self.budget
 
+    @property
+    def remainder(self) -> int:
+        """The part of the step's saving that no rewrite is credited with. It may be negative.
+
+        Each rewrite's `saved` is estimated when it is made, on its own graph, before anything is compiled.
+        """
+        return self.peak_before - self.peak_after - sum(rewrite.saved for rewrite in self.rewrites)
+
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
-        figures = ("peak_before", "peak_after", "held", "slowdown", "budget", "meets_budget")
+        figures = ("peak_before", "peak_after", "remainder", "held", "slowdown", "budget", "meets_budget")
         records = ("rewrites", "refusals", "loops", "at_peak")
         return {
             **{name: getattr(self, name) for name in figures},

@@ -44,6 +44,8 @@ def summary(report: Report) -> Table:
 
 def rewrites(report: Report) -> Table:
     rows = [(each.rule, size_text(each.saved), each.detail, each.source) for each in report.rewrites]
+    if rows and report.remainder:
+        rows.append(("(remainder)", size_text(report.remainder), "credited to no single rewrite", ""))
     return Table(("rewrite", "saved", "what", "where"), rows)
 
 

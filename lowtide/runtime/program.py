@@ -68,7 +68,7 @@ class Program:
                 if isinstance(runner.plan, PlacedPlan):
                     runner.plan.at(sizes)  # now, while the caller's modes are off
         if recording := current_recording():
-            self._record(recording, self._resized(runner.plan, sizes), args)
+            self._record(recording, self._resized(runner.plan.written_out, sizes), args)
         return runner, sizes
 
     def saw_tangents(self, present: frozenset[int]) -> None:

@@ -41,6 +41,10 @@ class Objective:
         """The lowest peak in the time that this objective could ever accept."""
         return self._cheapest(points, policy().min_exchange_rate, self._most_slowdown)
 
+    def timely(self, points: Sequence[P]) -> P:
+        """The best point in the time that is accepted even if the peak does not halve."""
+        return self._cheapest(points, policy().exchange_rate, policy().usual_slowdown)
+
     @property
     def most_seconds(self) -> float:
         return self._most_slowdown * self.unrewritten.seconds
@@ -53,7 +57,7 @@ class Objective:
 
     def _by_default(self, points: Sequence[P]) -> P:
         """A slow point only if it halves the peak, and no timely one does."""
-        usual = self._cheapest(points, policy().exchange_rate, policy().usual_slowdown)
+        usual = self.timely(points)
         halving = [point for point in points if 2 * point.peak <= self.unrewritten.peak]
         if not halving or (usual in halving and usual.seconds <= policy().usual_slowdown * self.unrewritten.seconds):
             return usual

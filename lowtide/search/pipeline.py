@@ -31,7 +31,7 @@ EARLY = fixed_stages(
 # Trades of time for memory. Every proposal joins the pool that the budget chooses from.
 BRANCHING = fixed_stages(
     "branching",
-    Stage("stream", stream),
+    Stage("stream", stream, interleaves=True),
     Stage("shard", shard_losses, forced=True),
     Stage("shard", shard),
     Stage("shard", shard),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ def with_arena(
 
 
 def _placed_plan(plan: Plan, footprint: Footprint | None) -> Plan:
-    placed = PlacedPlan(**vars(plan), footprint=footprint)
+    placed = PlacedPlan(**{each.name: getattr(plan, each.name) for each in fields(Plan)}, footprint=footprint)
     layout, estimate = placed.at(plan.sizes)
     if not layout.size:
         reason = "every tensor is returned, tiny, or allocated inside a library's kernel"

@@ -7,18 +7,23 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import survive
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.layers.runs import EntangledError
+from lowtide.graph.layers.unfold import unfolded
 from lowtide.graph.sizes import Sizes
-from lowtide.graph.validate import validate
+from lowtide.graph.validate import InvalidGraphError, validate
 from lowtide.options import Options
 from lowtide.passes.recompute.baseline import partitioned
+from lowtide.passes.recompute.exposure import with_exposed_copied
 from lowtide.progress import progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Refusal, Rewrite
+from lowtide.search.folding import Folding, is_one_chain
 from lowtide.search.interpret import with_small_segments_interpreted
 from lowtide.search.objective import Objective
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
@@ -40,7 +45,10 @@ _YOUNG_OBJECTS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """`unrewritten` has forward and backward divided as `torch.compile` divides them; `before` is its estimate."""
+    """`unrewritten` has forward and backward divided as `torch.compile` divides them; `before` is its estimate.
+
+    `graph` has every layer written out, but `unrewritten` may be folded. Then `traced` is the graph that was given.
+    """
 
     graph: Graph
     estimate: Estimate
@@ -52,6 +60,16 @@ class Plan:
     refusals: Sequence[Refusal] = ()
     # What must hold of the sizes for the rewrites to be right.
     conditions: Sequence[Any] = field(default_factory=list)
+    traced: Graph | None = None
+
+    @cached_property
+    def written_out(self) -> Plan:
+        """The same plan, compared with a graph that was never folded. Only a report is worth the time that it takes."""
+        if self.traced is None:
+            return self
+        context = Context(Options(executor=self.executor), Model(self.executor, self.sizes))
+        flat = partitioned(self.traced, context)
+        return replace(self, unrewritten=flat, before=context.model.estimate(flat), traced=None)
 
 
 def plan(
@@ -66,7 +84,7 @@ def plan(
         return _unrewritten(graph, context)
     try:
         with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _collecting_seldom():
-            planned = _Search(graph, context, footprint, bar.advance).run()
+            planned = _searched(graph, context, footprint, bar.advance)
         if footprint:  # without one, the tensors have no data and their device may not exist
             check_added_ops(planned.graph, graph)
         return planned
@@ -74,6 +92,15 @@ def plan(
         context.refusals.clear()
         context.refuse("passes", survive(error, "planning", "The graph runs unrewritten", strict=options.strict))
         return _unrewritten(graph, context)
+
+
+def _searched(graph: Graph, context: Context, footprint: Footprint | None, advance: Any) -> Plan:
+    try:
+        return _Search(graph, context, footprint, advance, folds=True).run()
+    except EntangledError as error:
+        context.refusals.clear()
+        context.refuse("layers", f"equal layers are planned one by one, which takes longer: {error}")
+        return _Search(graph, context, footprint, advance, folds=False).run()
 
 
 @contextmanager
@@ -93,20 +120,25 @@ def _unrewritten(graph: Graph, context: Context) -> Plan:
 
 
 class _Search:
-    def __init__(self, graph: Graph, context: Context, footprint: Footprint | None, advance: Any) -> None:
+    def __init__(self, graph: Graph, context: Context, footprint: Footprint | None, advance: Any, folds: bool) -> None:
         self.original, self.context, self.advance = graph, context, advance
         self.options, self.model = context.options, context.model
-        self.unrewritten = self._candidate(partitioned(graph, context))
+        self.folding = Folding(graph, self.options, enabled=folds)
+        shorter = self.folding.folded(graph)
+        self.traced = shorter if is_one_chain(shorter) else graph
+        self.unrewritten = self._candidate(partitioned(self.traced, context))
         self.objective = Objective(self.options.budget, self.unrewritten.estimate)
         self.exact = Model(self.options.executor, graph.sizes, footprint, bounded=self.model.bounded)
         self.drafts: dict[Candidate, Candidate] = {}
         self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}
+        self.before_folding: dict[Candidate, Candidate] = {}
+        self.folds_late = self.traced is not shorter
         self.sound: set[Op] = set()
         self.tried: set[tuple[Pass, Candidate]] = set()
 
     def run(self) -> Plan:
         start = self._start()
-        pool = self._settings(start)
+        pool = self._settings(self._folded(start))
         budget = self.options.budget
         fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
         fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
@@ -116,17 +148,15 @@ class _Search:
         for stage in () if fits or is_tiny else BRANCHING:
             pool = self._branch(stage, pool)
         if start.estimate.peak > self.unrewritten.estimate.peak and self.options.shard_size is None:
-            pool += self._settings(self.unrewritten)
+            pool += self._settings(self._folded(self.unrewritten))
         chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
-        graph = chosen.applied_to(chosen.candidate.graph)
-        best = self._credited(Candidate(graph, self.exact.estimate(graph), chosen.candidate.rewrites), "shard")
+        best = self._retuned(chosen.candidate, chosen, self.exact)
         validate(best.graph, self.original)
         conditions = self.context.scope.conditions() if self.model.sizes else []
         estimates = best.estimate, self.unrewritten.graph, self.unrewritten.estimate if best.rewrites else best.estimate
-        refusals = self.context.refusals
-        return Plan(
-            best.graph, *estimates, self.options.executor, self.model.sizes, best.rewrites, refusals, conditions
-        )
+        remarks = best.rewrites, self.context.refusals
+        traced = self.original if self.unrewritten.graph.stacks else None
+        return Plan(best.graph, *estimates, self.options.executor, self.model.sizes, *remarks, conditions, traced)
 
     def _in_between(self, pool: list[Setting], budget: int) -> list[Setting]:
         """Bisect for the least share of a proposal that still meets the budget."""
@@ -161,16 +191,36 @@ class _Search:
 
     def _finalists(self, setting: Setting) -> list[Setting]:
         """The settings of a candidate as it will run."""
-        candidate = self._retuned(setting.candidate, setting)
-        if self.options.executor != "inductor":
-            return settings(candidate, self.model, self.options.shard_size)
-        graph = with_small_segments_interpreted(candidate.graph, candidate.estimate, self.model)
+        candidate = self._retuned(setting.candidate, setting, self.model)
+        graph = candidate.graph
+        if self.options.executor == "inductor":
+            graph = with_small_segments_interpreted(graph, candidate.estimate, self.model)
+        graph = self._written_out(graph)
         candidate = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
         return settings(candidate, self.exact, self.options.shard_size)
 
+    def _written_out(self, graph: Graph) -> Graph:
+        if not graph.stacks:
+            return graph
+        # Ports hide from the passes that a layer reads one of the caller's tensors.
+        flat = with_exposed_copied(unfolded(graph))
+        try:
+            validate(flat, self.original)
+        except InvalidGraphError as error:
+            raise EntangledError(error) from error
+        return flat
+
+    def _folded(self, candidate: Candidate) -> Candidate:
+        """Chains are folded before the search starts. This folds the terms of a loss."""
+        if not self.folds_late or (graph := self.folding.folded(candidate.graph)) is candidate.graph:
+            return candidate
+        shorter = self._candidate(graph, candidate.rewrites)
+        self.before_folding[shorter] = candidate
+        return shorter
+
     def _start(self) -> Candidate:
         """The local rewrites come before the division into forward and backward, which copies what they match."""
-        plain = rewritten = self._candidate(self.original)
+        plain = rewritten = self._candidate(self.traced)
         for stage in EARLY:
             rewritten = self._improve(stage, rewritten)
             self.advance(stage.rule)
@@ -180,7 +230,7 @@ class _Search:
         rise = max(0, rewritten.estimate.peak - plain.estimate.peak)  # an enabling stage's
         if start.estimate.peak > self.unrewritten.estimate.peak + rise:
             return self.unrewritten
-        return self._credited(start, rewritten.rewrites[-1].rule)
+        return start
 
     def _branch(self, stage: Stage, pool: list[Setting]) -> list[Setting]:
         """Add the stage's proposals for the most promising candidates."""
@@ -188,10 +238,15 @@ class _Search:
         for parent in self._beam(pool) if stage.applies(self.options) else ():
             if (stage.propose, parent) not in self.tried:
                 self.tried.add((stage.propose, parent))
-                rungs = map(self._settings, self._proposals(stage, parent))
+                rungs = map(self._settings, self._drafts(stage, parent))
                 added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
         self.advance(stage.rule)
         return added if added and stage.forced else pool + added
+
+    def _drafts(self, stage: Stage, parent: Candidate) -> Iterator[Candidate]:
+        if stage.interleaves:
+            return map(self._folded, self._proposals(stage, self.before_folding.get(parent, parent)))
+        return self._proposals(stage, parent)
 
     def _climb(self, rungs: Iterator[list[Setting]]) -> Iterator[list[Setting]]:
         """Up to the first that is too slow, or that holds clearly more than the one before."""
@@ -206,10 +261,11 @@ class _Search:
     def _beam(self, pool: list[Setting]) -> list[Candidate]:
         # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.
         usual = replace(self.objective, budget=None)
-        picks = {
-            self.drafts[setting.candidate]: setting for setting in (usual.best(pool), self.objective.leanest(pool))
-        }
-        return [self._retuned(draft, setting) for draft, setting in picks.items()]
+        best = [usual.best(pool), self.objective.leanest(pool)]
+        # In a folded graph one slow sharding of the body can halve the peak, where two quick rewrites would too.
+        best += [usual.timely(pool)] * bool(best[0].candidate.graph.stacks)
+        picks = {self.drafts[setting.candidate]: setting for setting in best}
+        return [self._retuned(draft, setting, self.model) for draft, setting in picks.items()]
 
     def _settings(self, draft: Candidate) -> list[Setting]:
         """A draft is judged as it would run, after the late stages. Those write in place, so drafts go without."""
@@ -239,7 +295,7 @@ class _Search:
                 yield self._applied(proposal, candidate)
 
     def _applied(self, proposal: Proposal, parent: Candidate) -> Candidate:
-        validate(proposal.graph, self.original, self.sound)
+        validate(proposal.graph, self.folding.source_of(proposal.graph), self.sound)
         estimate = self.model.estimate(proposal.graph)
         credited = [replace(each, saved=parent.estimate.peak - estimate.peak) for each in proposal.rewrites[:1]]
         candidate = Candidate(proposal.graph, estimate, (*parent.rewrites, *credited, *proposal.rewrites[1:]))
@@ -250,17 +306,13 @@ class _Search:
     def _candidate(self, graph: Graph, rewrites: tuple[Rewrite, ...] = ()) -> Candidate:
         return Candidate(graph, self.model.estimate(graph), rewrites)
 
-    def _retuned(self, candidate: Candidate, setting: Setting) -> Candidate:
+    def _retuned(self, candidate: Candidate, setting: Setting, model: Model) -> Candidate:
+        """With the setting's rows. What that saves is credited to the sharding that saved the most."""
         graph = setting.applied_to(candidate.graph)
         if graph is candidate.graph:
             return candidate
-        return self._credited(self._candidate(graph, candidate.rewrites), "shard")
-
-    def _credited(self, candidate: Candidate, rule: str) -> Candidate:
-        """Give `rule`'s main rewrite whatever the list of savings lacks to add up to the whole."""
-        rewrites = list(candidate.rewrites)
-        rest = self.unrewritten.estimate.peak - candidate.estimate.peak - sum(each.saved for each in rewrites)
-        credited = [index for index, each in enumerate(rewrites) if each.rule == rule] or [*range(len(rewrites))][:1]
-        for index in sorted(credited, key=lambda index: rewrites[index].saved)[-1:]:
-            rewrites[index] = replace(rewrites[index], saved=rewrites[index].saved + rest)
-        return replace(candidate, rewrites=tuple(rewrites))
+        estimate, rewrites = model.estimate(graph), list(candidate.rewrites)
+        if shards := [each for each in rewrites if each.rule == "shard"]:
+            main = max(shards, key=lambda each: each.saved)
+            rewrites[rewrites.index(main)] = replace(main, saved=main.saved + candidate.estimate.peak - estimate.peak)
+        return Candidate(graph, estimate, tuple(rewrites))

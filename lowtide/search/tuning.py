@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lowtide.cost.estimate import Model
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.layers.runs import copies
 from lowtide.graph.sizes import evaluate
 from lowtide.policy import policy
 from lowtide.proposals import Candidate
@@ -53,7 +54,7 @@ def settings(candidate: Candidate, model: Model, most_rows: int | None) -> list[
     for cap in sorted({floor, *(live for each in choices.values() for _, live, _ in each if live > floor)}):
         picks = {op: next(choice for choice in each if choice.live <= cap) for op, each in choices.items()}
         peak = estimate.held + max([floor, *(live for _, live, _ in picks.values())])
-        seconds = fixed_seconds + sum(time for time, _, _ in picks.values())
+        seconds = fixed_seconds + sum(time * copies(candidate.graph, op) for op, (time, _, _) in picks.items())
         found[peak] = Setting(candidate, {op.target.body: rows for op, (_, _, rows) in picks.items()}, peak, seconds)
     return list(found.values())
 

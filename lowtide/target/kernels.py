@@ -15,6 +15,7 @@ from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_heavy, is_inlinable, is_reduction
+from lowtide.graph.layers.ports import Port
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.sizes import symbols_in
 from lowtide.target.devices import target_of
@@ -72,6 +73,8 @@ def inlining_of(segment: Segment) -> Inlining:
 
 
 def _call(graph: Graph, op: Op) -> Kernel:
+    if isinstance(op.target, Port):  # it hands its operands on, and they keep their memory
+        return Kernel(op, op.operands, op.values, overwritable=op.operands)
     results = op.target.results if isinstance(op.target, Loop) else ()
     taken = [op.args[result.over] for result in results if result.over is not None]
     return Kernel(op, op.operands, op.values if allocates(op) else (), overwritable=taken)

@@ -20,7 +20,9 @@ from lowtide.graph.kinds import (
     is_low_precision,
     is_pointwise,
     is_product,
+    is_slice,
 )
+from lowtide.graph.layers.ports import Collect
 from lowtide.graph.ops import info
 from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
@@ -30,8 +32,6 @@ from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
-# Terms of equal structure differ in which slice they read. With the slice taken outside, they share their code.
-_SLICES = {"select", "slice", "split", "split_with_sizes", "unbind"}
 # This many calls on scalars take less time than entering generated code.
 _FEW = 8
 
@@ -110,7 +110,7 @@ def _is_part_of_a_global_norm(graph: Graph, op: Op) -> bool:
     is_norm = op.target is aten.linalg_vector_norm.default and op.result.numel == 1
     if not is_norm or not target_of(op.result.device).is_cpu:
         return False
-    while len(users := graph.users[op.result]) == 1 and users[0].is_view:
+    while len(users := graph.users[op.result]) == 1 and (users[0].is_view or isinstance(users[0].target, Collect)):
         op = users[0]
     return any(user.name in ("cat", "stack") for user in users)
 
@@ -149,13 +149,14 @@ def _entry(graph: Graph, value: Value, inside: set[Value], written: set[Value]) 
     base = graph.base(value)
     if base in inside or graph.root(base) in written:
         return base
-    chain: list[tuple[str, Value]] = []
+    chain: list[tuple[Op, Value]] = []
     while value is not base:
-        chain.append((graph.producer[value].name, value))
+        chain.append((graph.producer[value], value))
         value = graph.producer[value].args[0]
-    if any(name == "as_strided" for name, _ in chain):  # it counts from the start of the storage
+    if any(op.name == "as_strided" for op, _ in chain):  # it counts from the start of the storage
         return base
-    return next((view for name, view in chain if name in _SLICES), base)
+    # Terms of equal structure differ in which slice they read. With the slice taken outside, they share their code.
+    return next((view for op, view in chain if is_slice(op)), base)
 
 
 def written_through(graph: Graph) -> set[Value]:

@@ -12,6 +12,7 @@ from collections import defaultdict
 from itertools import accumulate
 
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.layers.runs import bytes_in_all_layers, runs_of
 from lowtide.passes.recompute.cut import needed_later
 
 
@@ -24,7 +25,8 @@ def anchors(graph: Graph, boundary: int) -> set[Op]:
     for value, (first, last) in spans.items():
         live_changes[first] += graph.nbytes(value)
         live_changes[last] -= graph.nbytes(value)
-    for value in needed_later(graph, boundary):
+    needed = needed_later(graph, boundary)
+    for value in needed:
         saved_changes[made[value]] += graph.nbytes(value)
     crossing, saved = list(accumulate(live_changes)), list(accumulate(saved_changes))
     if not any(saved):
@@ -34,9 +36,11 @@ def anchors(graph: Graph, boundary: int) -> set[Op]:
     widths = sorted(
         width for width, nbytes in zip(crossing, saved_changes, strict=True) if nbytes * len(forward) > saved[-1]
     )
-    stretches = round(math.sqrt(saved[-1] / max(1, widths[len(widths) // 10]))) if widths else 1
+    whole = sum(bytes_in_all_layers(graph, value) for value in needed)
+    stretches = round(math.sqrt(whole / max(1, widths[len(widths) // 10])) * saved[-1] / whole) if widths else 1
     around: dict[int, list[int]] = defaultdict(list)
     for index, nbytes in enumerate(saved):
         around[round(stretches * nbytes / saved[-1])].append(index)
     places = [min(each, key=crossing.__getitem__) for number, each in around.items() if 0 < number < stretches]
-    return {forward[first] for first, last in spans.values() if any(first <= place < last for place in places)}
+    found = {forward[first] for first, last in spans.values() if any(first <= place < last for place in places)}
+    return found.difference(runs_of(graph).stack_of)  # a folded body's ports already break the chain

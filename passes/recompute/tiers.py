@@ -12,6 +12,7 @@ from lowtide.cost.estimate import Model
 from lowtide.cost.timing import arithmetic_seconds
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy, is_inlinable
+from lowtide.graph.layers.runs import bytes_in_all_layers, copies
 from lowtide.passes.recompute.anchors import anchors
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import needed_later, ops_to_repeat
@@ -59,7 +60,7 @@ def _seconds_to_repeat(graph: Graph, boundary: int, model: Model) -> dict[Op, fl
 def _saved(graph: Graph, boundary: int, repeated: set[Op]) -> int:
     """The bytes that cross the boundary."""
     read = {*needed_later(graph, boundary), *(graph.base(value) for op in repeated for value in op.operands)}
-    return sum(graph.nbytes(x) for x in read if x in graph.producer and graph.producer[x] not in repeated)
+    return sum(bytes_in_all_layers(graph, x) for x in read if x in graph.producer and graph.producer[x] not in repeated)
 
 
 def _in_the_first_layers(graph: Graph, boundary: int, earlier: set[Op], added: list[Op], share: float) -> Proposal:
@@ -72,7 +73,7 @@ def _can_repeat(op: Op) -> bool:
 
 
 def _proposal(graph: Graph, boundary: int, repeated: set[Op]) -> Proposal:
-    heavy = sum(map(is_heavy, repeated))
+    count, heavy = (sum(copies(graph, op) for op in ops) for ops in (repeated, filter(is_heavy, repeated)))
     largest = max(sorted(repeated, key=graph.position.__getitem__), key=lambda op: graph.nbytes(op.result))
-    detail = f"{len(repeated)} ops run again in backward, {heavy or 'none'} of them matmuls, convolutions or attention"
+    detail = f"{count} ops run again in backward, {heavy or 'none'} of them matmuls, convolutions or attention"
     return Proposal(with_repeats(graph, boundary, repeated), [Rewrite("recompute", detail, largest.origin.source)])

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from lowtide.graph.intrinsics import CUT, FENCE
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import compares_bits
+from lowtide.graph.layers.runs import runs_of
 from lowtide.graph.order import dependences
 from lowtide.passes.shard.region import Region
 
@@ -76,6 +77,7 @@ def _levels(region: Region) -> dict[Op, int]:
     graph, needs = region.graph, dependences(region.graph)
     level: dict[Op, int] = {}
     floor = after_all = 0
+    stack_of, stack = runs_of(graph).stack_of, None
     for op in graph.ops:
         inside = op in region.placements
         waits = (
@@ -90,6 +92,8 @@ def _levels(region: Region) -> dict[Op, int]:
         elif op.target is CUT:
             level[op] = max(level[op], after_all)
         elif inside:
+            if stack_of.get(op) is not stack:  # one loop cannot serve both a folded body and what is around it
+                floor, stack = after_all, stack_of.get(op)
             level[op] = max(level[op], floor)
             after_all = max(after_all, level[op] + 1)
     return level

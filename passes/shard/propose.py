@@ -11,6 +11,7 @@ from lowtide.compat.schemas import OWN_NAMESPACES, OpOverload
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
+from lowtide.graph.layers.runs import bytes_in_all_layers
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import evaluate
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
@@ -34,9 +35,10 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     for value, nbytes in live.items():
         if can_seed(candidate.graph, value) and not _feeds_a_loop(candidate.graph, value):
             kinds[value.numel] += nbytes
-    fruitful = 0
+    # Each kind in a folded body can be sharded, and must not crowd out the head. Such a graph is quick to search.
+    fruitful, most = 0, policy().kinds_tried if candidate.graph.stacks else policy().kinds_proposed
     for numel, nbytes in kinds.most_common(policy().kinds_tried):
-        if nbytes >= policy().shard_worthwhile * estimate.peak and fruitful < policy().kinds_proposed:
+        if nbytes >= policy().shard_worthwhile * estimate.peak and fruitful < most:
             kind = [value for value in live if value.numel == numel and can_seed(candidate.graph, value)]
             proposals = list(_proposals(candidate, kind, context))
             fruitful += bool(proposals)
@@ -90,7 +92,7 @@ def _proposals(
             break
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
-        freed = sum(graph.nbytes(value) for value in kind if attempt.dissolves(value))
+        freed = sum(bytes_in_all_layers(graph, value) for value in kind if attempt.dissolves(value))
         runs = sum(len(phase.ops) for phase in attempt.phases)
         pays = freed >= policy().shard_worthwhile * peak and runs <= policy().most_runs * len(attempt.region.placements)
         if attempt.phases and (freed > 0 if forced else pays):

@@ -1,0 +1,47 @@
+"""From the memory of a folded body to the memory of all the layers that it stands for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from lowtide.cost.lifetimes import Lifetime
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.layers.ports import Collect, Leave, Pick
+from lowtide.graph.layers.runs import Run, runs_of
+
+
+def in_other_layers(graph: Graph, kernels: Sequence[Op], lifetimes: Sequence[Lifetime]) -> Iterator[Lifetime]:
+    """One more lifetime for each value of a body that outlives its run: that of its copies in the other layers.
+
+    During a run, what the layers leave behind grows, and what they use up shrinks, by the same bytes at each layer.
+    So the peak is at the first layer or at the last, and the run is estimated as that layer.
+    """
+    run_of = {op: step for step in runs_of(graph).steps if isinstance(step, Run) for op in step.calls}
+    spans: dict[Run, list[int]] = {}
+    for index, op in enumerate(kernels):
+        if op in run_of:
+            spans.setdefault(run_of[op], [index, index])[1] = index
+    run_at = {index: run for run, (first, last) in spans.items() for index in range(first, last + 1)}
+    returned = set(map(graph.root, graph.returned))
+    lasting, growth = [], Counter[Run]()
+    for lifetime in lifetimes:
+        maker = graph.producer[lifetime.value]
+        made_in = None if isinstance(maker.target, (Leave, Collect)) else run_of.get(maker)
+        ends_in = None if lifetime.value in returned else run_at.get(lifetime.last)
+        if made_in and ends_in is not made_in:
+            lasting.append((lifetime, made_in, ends_in))
+            growth[made_in] += lifetime.nbytes
+            if ends_in:
+                growth[ends_in] -= lifetime.nbytes
+    for lifetime, made_in, ends_in in lasting:
+        first = spans[made_in][0] if growth[made_in] >= 0 else spans[made_in][1] + 1
+        last = lifetime.last if ends_in is None else spans[ends_in][1] if growth[ends_in] < 0 else spans[ends_in][0] - 1
+        if first <= last:
+            yield replace(lifetime, nbytes=(made_in.stack.count - 1) * lifetime.nbytes, first=first, last=last)
+
+
+def is_pick_of_inputs(graph: Graph, op: Op) -> bool:
+    """Its result then takes no memory of its own."""
+    return isinstance(op.target, Pick) and graph.root(op.args[0]) not in graph.producer

@@ -1,0 +1,40 @@
+"""When the search folds equal layers into one body. docs/layers.md explains the scheme."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+from lowtide.graph.ir import Graph, Stack
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.layers.fold import folded
+from lowtide.graph.layers.ports import Leave
+from lowtide.graph.layers.runs import Run, runs_of
+from lowtide.options import Options
+from lowtide.policy import policy
+
+
+class Folding:
+    """Folds graphs for one search, and remembers them: a candidate is validated against the one that it came from."""
+
+    def __init__(self, original: Graph, options: Options, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self._most = policy().inputs_per_layer if options.budget is None else policy().inputs_per_layer_in_budget
+        self._sources: dict[tuple[Stack, ...], Graph] = {(): original}
+
+    def folded(self, graph: Graph) -> Graph:
+        """`graph` itself if it is folded already, or has no equal layers."""
+        shorter = folded(graph, self._most) if self._enabled and not graph.stacks else graph
+        self._sources.setdefault(shorter.stacks, shorter)
+        return shorter
+
+    def source_of(self, graph: Graph) -> Graph:
+        return self._sources[graph.stacks]
+
+
+def is_one_chain(graph: Graph) -> bool:
+    """Whether each folded layer's forward feeds the next. Otherwise they may be the independent terms of a loss."""
+    runs = [step for step in runs_of(graph).steps if isinstance(step, Run)]
+    forwards = [run for run in runs if any(is_heavy(op) and not op.origin.backward for op in run.calls)]
+    ends = [op for run in forwards for op in run.calls if isinstance(op.target, Leave)]
+    hand_on_tensors = len(ends) == len(forwards) and all(any(x.numel != 1 for x in end.values) for end in ends)
+    return hand_on_tensors and all(earlier in graph.ancestors(later.operands) for earlier, later in pairwise(ends))

@@ -1,0 +1,129 @@
+"""Equal layers are planned as one body, and the plan that is written out from it is right."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import lowtide
+from lowtide.cost.estimate import Model
+from lowtide.graph.layers.runs import EntangledError
+from lowtide.graph.layers.unfold import unfolded
+from lowtide.measure.meter import working_bytes
+from lowtide.search import planner
+from lowtide.target.segments import Segment, segmented
+from tests.helpers import assert_same_as_eager, fired
+from tests.stacks import FEATURES, Listed, Stacked, batch, random_stack
+from tests.training import assert_trains_like_eager, usual_step
+
+LEAN = {"executor": "aten", "budget": "min"}
+# These layers differ from each other, or read more than their neighbour.
+UNEQUAL = {"own_scalar", "sliced_input", "long_skip"}
+
+
+@pytest.fixture
+def folded(monkeypatch):
+    """Each chosen plan, as the search had it before writing it out."""
+    graphs = []
+    monkeypatch.setattr(planner, "unfolded", lambda graph: graphs.append(graph) or unfolded(graph))
+    return graphs
+
+
+def counts(graphs):
+    return [stack.count for graph in graphs[:1] for stack in graph.stacks]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_stack_is_right_however_its_layers_are_tied(feature, folded):
+    report = assert_same_as_eager(Stacked(8, features=(feature,)), *batch(), **LEAN)
+    assert bool(folded) == (feature not in UNEQUAL)
+    assert "layers" not in {refusal.rule for refusal in report.refusals}
+    assert report.peak_after < report.peak_before or feature == "checkpoint"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_stacks(seed):
+    assert_same_as_eager(random_stack(seed), *batch(), **LEAN)
+
+
+@pytest.mark.parametrize("kinds", [2, 3])
+def test_kinds_of_layer_that_take_turns_make_one_body(kinds, folded):
+    assert_same_as_eager(Stacked(5 * kinds, kinds), *batch(256), **LEAN)
+    assert counts(folded) in ([3], [4])
+
+
+def test_the_terms_of_a_loss_are_streamed_and_then_folded(folded):
+    report = assert_same_as_eager(Listed(), [batch() for _ in range(8)], **LEAN)
+    assert "stream" in fired(report)
+    assert counts(folded)[0] >= 6
+
+
+def clipped_step(t, x, y):
+    t.model(x, y).backward()
+    nn.utils.clip_grad_norm_(t.model.parameters(), 0.5)
+    t.optimizer.step()
+    t.optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("step", [usual_step, clipped_step])
+def test_a_layers_updates_are_part_of_its_body(step, folded):
+    optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+    _, report = assert_trains_like_eager(step, model=partial(Stacked, 7), optimizer=optimizer, steps=3, options=LEAN)
+    assert "schedule" in fired(report)
+    written_out = report.plans[0].graph
+    assert sum(bool(op.writes) for op in folded[-1].ops) < 0.7 * sum(bool(op.writes) for op in written_out.ops)
+
+
+def planned_without_data(depth, **options):
+    with torch.device("meta"):
+        model, args = Stacked(depth), batch(1 << 18)
+    return lowtide.explain(lowtide.apply_passes(model, strict=True, **options), *args).plans[0]
+
+
+def test_the_search_and_the_code_to_compile_do_not_grow_with_depth(folded):
+    def distinct_segments(plan):
+        segments = [part for part in segmented(plan.graph) if isinstance(part, Segment)]
+        return {tuple(op.target for op in segment.ops) for segment in segments}
+
+    shallow = planned_without_data(7)
+    searched = len(folded[0].ops)
+    folded.clear()
+    deep = planned_without_data(20)
+    assert len(folded[0].ops) == searched
+    assert len(deep.graph.ops) > 2 * len(shallow.graph.ops)
+    assert len(distinct_segments(deep)) == len(distinct_segments(shallow))
+    composed = Model(deep.executor, deep.sizes).estimate(folded[0])
+    assert composed.peak == pytest.approx(deep.estimate.peak, rel=0.01)
+
+
+def test_a_byte_budget_holds_when_measured_at_changing_sizes(folded):
+    model, budget = Stacked(8), 6 << 20
+    eager = working_bytes(lambda: model(*batch(1024)).backward())
+    lowtide.apply_passes(model, executor="aten", budget=budget, strict=True)
+    for rows in (512, 768, 1024):
+        args = batch(rows)
+        model(*args).backward()
+        model.zero_grad()
+        held = sum(tensor.nbytes for tensor in (*model.layers.parameters(), *model.head.parameters(), *args))
+        assert held + working_bytes(lambda args=args: model(*args).backward(), settle=False) <= budget < eager / 4
+    assert folded[-1].sizes
+
+
+def test_a_plan_that_cannot_be_written_out_is_searched_again_without_folding(monkeypatch):
+    def refuse(graph):
+        raise EntangledError("planted")
+
+    monkeypatch.setattr(planner, "unfolded", refuse)
+    report = assert_same_as_eager(Stacked(7), *batch(), **LEAN)
+    assert report.peak_after < report.peak_before
+    assert [refusal.reason for refusal in report.refusals if refusal.rule == "layers"] == [
+        "equal layers are planned one by one, which takes longer: planted"
+    ]
+
+
+@pytest.mark.slow
+def test_generated_code_is_right(folded):
+    assert_same_as_eager(Stacked(7, features=("dropout", "shared_input")), *batch(), budget="min")
+    assert folded
