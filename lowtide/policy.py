@@ -32,6 +32,16 @@ class Policy:
     # layer saves: late by default, and early under a budget, which may need the last bytes.
     inputs_per_layer: float = 9
     inputs_per_layer_in_budget: float = 1
+    # By default, a graph that works in fewer bytes is not worth the search.
+    tiny_bytes: int = 256 << 10
+    # A rewrite that is meant to be free may take this much longer by the cost model, which is not finer than that.
+    free_slowdown: float = 1.02
+    # The share of the working memory that an enabling stage may add.
+    advance: float = 0.25
+    # A ladder is left at the first rung whose peak is this many times the lowest before it.
+    clearly_more: float = 1.05
+    # Steps in the search for the least share of a proposal that meets a byte budget.
+    bisections: int = 4
     # Matmul kernels work in tiles of this many rows, and a shard that is no multiple of them wastes the rest.
     tile: int = 16
     # What the segments that are not compiled may cost in all, as shares of the time and of the working memory.

@@ -20,6 +20,7 @@ from lowtide.graph.validate import InvalidGraphError, validate
 from lowtide.options import Options
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.recompute.exposure import with_exposed_copied
+from lowtide.policy import policy
 from lowtide.progress import progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Refusal, Rewrite
@@ -32,14 +33,6 @@ from lowtide.search.tuning import Setting, settings
 
 # An 80-layer Llama's whole step has about 40,000 ops.
 MOST_OPS = 200_000
-# A rewrite that is meant to be free may cost this much by the cost model, which is not finer than that.
-_FREE = 1.02
-# By default, a graph that works in less is not worth the search.
-_TINY_BYTES = 256 << 10
-# The share of the working memory that an enabling stage may add.
-_ADVANCE = 0.25
-_BISECTIONS = 4
-_CLEARLY_MORE = 1.05
 _YOUNG_OBJECTS = 100_000
 
 
@@ -143,7 +136,9 @@ class _Search:
         fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
         fits = fits and self._finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
         is_tiny = (
-            budget is None and self.options.shard_size is None and pool[0].candidate.estimate.working < _TINY_BYTES
+            budget is None
+            and self.options.shard_size is None
+            and pool[0].candidate.estimate.working < policy().tiny_bytes
         )
         for stage in () if fits or is_tiny else BRANCHING:
             pool = self._branch(stage, pool)
@@ -168,7 +163,7 @@ class _Search:
         lowest = min(each.peak for each in fitting if each.candidate is whole)
         found: list[Setting] = []
         low, high = 0.0, 1.0
-        for _ in range(_BISECTIONS):
+        for _ in range(policy().bisections):
             share = (low + high) / 2
             tried = self._settings(self._applied(partly(share), parent))
             # A smaller share with a lower peak is passed over, or a higher budget could end below a lower one.
@@ -253,8 +248,8 @@ class _Search:
         lowest = math.inf
         for rung in rungs:
             yield rung
-            peak = min(each.peak for each in rung)
-            if peak > _CLEARLY_MORE * lowest or min(each.seconds for each in rung) > self.objective.most_seconds:
+            peak, seconds = min(each.peak for each in rung), min(each.seconds for each in rung)
+            if peak > policy().clearly_more * lowest or seconds > self.objective.most_seconds:
                 return
             lowest = min(lowest, peak)
 
@@ -280,8 +275,8 @@ class _Search:
         old = candidate.estimate
         for proposed in self._proposals(stage, candidate):
             new = proposed.estimate
-            is_timely = stage.enabling or new.seconds <= old.seconds * _FREE
-            most = old.peak + stage.enabling * _ADVANCE * old.working
+            is_timely = stage.enabling or new.seconds <= old.seconds * policy().free_slowdown
+            most = old.peak + stage.enabling * policy().advance * old.working
             if stage.required or (new.peak <= most and (is_timely or self._pays(new, old))):
                 return proposed
         return candidate
