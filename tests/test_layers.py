@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import lowtide
+from golden.full_size import llama_step
 from lowtide.cost.estimate import Model
 from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
@@ -127,3 +128,13 @@ def test_a_plan_that_cannot_be_written_out_is_searched_again_without_folding(mon
 def test_generated_code_is_right(folded):
     assert_same_as_eager(Stacked(7, features=("dropout", "shared_input")), *batch(), budget="min")
     assert folded
+
+
+@pytest.mark.slow
+def test_recomputing_is_tried_with_only_the_head_sharded_although_the_layers_hide_that_saving():
+    with torch.device("meta"):
+        work = llama_step(width=2048, layers=16, vocab=128256, batch=4, length=2048)
+    plan = lowtide.explain(lowtide.apply_passes(work.step, strict=True, budget="min"), *work.args).plans[0]
+    gradients = sum(weight.nbytes for weight in work.model.parameters())
+    assert plan.estimate.working < 1.35 * gradients
+    assert plan.estimate.seconds < 1.25 * plan.before.seconds

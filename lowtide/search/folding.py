@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Stack
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.layers.fold import folded
@@ -29,6 +30,12 @@ class Folding:
 
     def source_of(self, graph: Graph) -> Graph:
         return self._sources[graph.stacks]
+
+
+def loops_only_outside_layers(graph: Graph) -> bool:
+    """Whether a folded graph has loops, and none of them is in a body."""
+    loops = [op for op in graph.ops if isinstance(op.target, Loop)]
+    return bool(graph.stacks and loops) and runs_of(graph).stack_of.keys().isdisjoint(loops)
 
 
 def is_one_chain(graph: Graph) -> bool:

@@ -24,7 +24,7 @@ from lowtide.policy import policy
 from lowtide.progress import progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Refusal, Rewrite
-from lowtide.search.folding import Folding, is_one_chain
+from lowtide.search.folding import Folding, is_one_chain, loops_only_outside_layers
 from lowtide.search.interpret import with_small_segments_interpreted
 from lowtide.search.objective import Objective
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
@@ -230,7 +230,7 @@ class _Search:
     def _branch(self, stage: Stage, pool: list[Setting]) -> list[Setting]:
         """Add the stage's proposals for the most promising candidates."""
         added: list[Setting] = []
-        for parent in self._beam(pool) if stage.applies(self.options) else ():
+        for parent in self._beam(stage, pool) if stage.applies(self.options) else ():
             if (stage.propose, parent) not in self.tried:
                 self.tried.add((stage.propose, parent))
                 rungs = map(self._settings, self._drafts(stage, parent))
@@ -253,12 +253,15 @@ class _Search:
                 return
             lowest = min(lowest, peak)
 
-    def _beam(self, pool: list[Setting]) -> list[Candidate]:
+    def _beam(self, stage: Stage, pool: list[Setting]) -> list[Candidate]:
         # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.
         usual = replace(self.objective, budget=None)
         best = [usual.best(pool), self.objective.leanest(pool)]
         # In a folded graph one slow sharding of the body can halve the peak, where two quick rewrites would too.
         best += [usual.timely(pool)] * bool(best[0].candidate.graph.stacks)
+        # Sharding only the head gains little while the layers' activations hide it, and much once they are recomputed.
+        if stage.ladder and (head_only := [each for each in pool if loops_only_outside_layers(each.candidate.graph)]):
+            best.append(usual.timely(head_only))
         picks = {self.drafts[setting.candidate]: setting for setting in best}
         return [self._retuned(draft, setting, self.model) for draft, setting in picks.items()]
 
