@@ -32,6 +32,8 @@ class Policy:
     # layer saves: late by default, and early under a budget, which may need the last bytes.
     inputs_per_layer: float = 9
     inputs_per_layer_in_budget: float = 1
+    # If the layers, written out, work in this many times the bytes that their body predicts, they are not folded.
+    composed_error: float = 1.25
     # By default, a graph that works in fewer bytes is not worth the search.
     tiny_bytes: int = 256 << 10
     # A rewrite that is meant to be free may take this much longer by the cost model, which is not finer than that.

@@ -8,6 +8,7 @@ from torch import nn
 
 import lowtide
 from golden.full_size import llama_step
+from lowtide.cost import estimate
 from lowtide.cost.estimate import Model
 from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
@@ -122,6 +123,13 @@ def test_a_plan_that_cannot_be_written_out_is_searched_again_without_folding(mon
     assert [refusal.reason for refusal in report.refusals if refusal.rule == "layers"] == [
         "equal layers are planned one by one, which takes longer: planted"
     ]
+
+
+def test_a_plan_that_grows_when_written_out_is_searched_again_without_folding(monkeypatch):
+    monkeypatch.setattr(estimate, "in_other_layers", lambda *_: ())
+    report = assert_same_as_eager(Stacked(12), *batch(), **LEAN)
+    (refusal,) = [refusal for refusal in report.refusals if refusal.rule == "layers"]
+    assert refusal.reason.endswith("the layers together need more memory than their body predicts")
 
 
 @pytest.mark.slow

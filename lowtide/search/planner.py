@@ -190,8 +190,10 @@ class _Search:
         graph = candidate.graph
         if self.options.executor == "inductor":
             graph = with_small_segments_interpreted(graph, candidate.estimate, self.model)
-        graph = self._written_out(graph)
-        candidate = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
+        flat = self._written_out(graph)
+        candidate = Candidate(flat, self.exact.estimate(flat), candidate.rewrites)
+        if flat is not graph:
+            self._check_composed_peak(graph, candidate)
         return settings(candidate, self.exact, self.options.shard_size)
 
     def _written_out(self, graph: Graph) -> Graph:
@@ -204,6 +206,12 @@ class _Search:
         except InvalidGraphError as error:
             raise EntangledError(error) from error
         return flat
+
+    def _check_composed_peak(self, folded: Graph, written_out: Candidate) -> None:
+        """The search chose by the folded graph's peak. Compiled code may differ from it, so models are compared."""
+        most = policy().composed_error * self.model.estimate(folded).working
+        if written_out.estimate.working > most and self.model.estimate(written_out.graph).working > most:
+            raise EntangledError("the layers together need more memory than their body predicts")
 
     def _folded(self, candidate: Candidate) -> Candidate:
         """Chains are folded before the search starts. This folds the terms of a loss."""
