@@ -25,7 +25,7 @@ class Layer(nn.Module):
 
     def forward(self, x):
         if "counter" in self.features:
-            self.calls.add_(x.detach().abs().mean())  # a mean that cancels would be all rounding
+            self.calls.add_(x.detach().mean())
         x = self.norm(x)
         hidden = self.activation(self.up(x)) * self.gate(x).sigmoid()
         hidden = F.dropout(hidden, 0.25 * ("dropout" in self.features))
