@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 CUDA_VENV ?= .venv-2.11
 CUDA_TORCH ?= 2.11.0
+NEWEST_VENV ?= .venv-2.14
+NEWEST_TORCH ?= 2.14.1
 CARD ?= h100
 GPU_TESTS ?= gpu
 
@@ -16,7 +18,7 @@ DRY_GPU := OMP_WAIT_POLICY=passive $(CUDA_VENV)/bin/python -m tools.dry_gpu --ca
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test test-slow test-dry-gpu try-gpu lint wheel-check setup
+.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-all try-gpu lint wheel-check setup
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
 demo: $(PACKAGE_READY)
@@ -34,6 +36,11 @@ test-dry-gpu:
 	$(MAKE) setup VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
 	$(DRY_GPU) -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and not values' $(ARGS)
 	$(DRY_GPU) --values -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and values' $(ARGS)
+
+test-newest-torch:
+	$(MAKE) test VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
+
+test-all: test test-slow test-dry-gpu test-newest-torch
 
 try-gpu: $(TOOLS_READY)
 	$(BIN)/python tools/try_gpu.py $(ARGS)
