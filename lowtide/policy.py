@@ -29,7 +29,7 @@ class Policy:
 
     # --- The search.
     # A plan saves every folded layer's input. Neighbours are joined once those inputs are this many times what one
-    # layer saves: late by default, and early under a budget, which may need the last bytes.
+    # layer saves: late by default. A budget may need the last bytes, so it also tries joining them early.
     inputs_per_layer: float = 9
     inputs_per_layer_in_budget: float = 1
     # If the layers, written out, work in this many times the bytes that their body predicts, they are not folded.

@@ -1,5 +1,6 @@
 """Equal layers are planned as one body, and the plan that is written out from it is right."""
 
+import math
 from functools import partial
 
 import pytest
@@ -13,10 +14,11 @@ from lowtide.cost.estimate import Model
 from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
 from lowtide.measure.meter import working_bytes
+from lowtide.policy import changed_policy
 from lowtide.search import planner
 from lowtide.target.segments import Segment, segmented
 from tests.helpers import assert_same_as_eager, fired
-from tests.stacks import FEATURES, Listed, Stacked, batch, random_stack
+from tests.stacks import FEATURES, Listed, Residual, Stacked, batch, random_stack
 from tests.training import assert_trains_like_eager, usual_step
 
 LEAN = {"executor": "aten", "budget": "min"}
@@ -152,3 +154,18 @@ def test_recomputing_is_tried_with_only_the_head_sharded_although_the_layers_hid
     gradients = sum(weight.nbytes for weight in work.model.parameters())
     assert plan.estimate.working < 1.35 * gradients
     assert plan.estimate.seconds < 1.25 * plan.before.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "joining_wins"), [(1 << 13, False), (1 << 18, True)])
+def test_a_budget_joins_neighbours_only_where_their_inputs_outweigh_their_gradients(rows, joining_wins):
+    def peak(usual, in_budget):
+        with torch.device("meta"):
+            model, x = nn.Sequential(*(Residual(4096) for _ in range(32))), torch.empty(rows, 4096)
+        compiled = lowtide.apply_passes(lambda x: model(x).sum(), strict=True, budget="min", disable=["shard"])
+        with changed_policy(inputs_per_layer=usual, inputs_per_layer_in_budget=in_budget):
+            return lowtide.explain(compiled, x).peak_after
+
+    apart, joined = peak(math.inf, math.inf), peak(1, 1)
+    assert joined < apart if joining_wins else apart < joined
+    assert peak(math.inf, 1) == min(apart, joined)

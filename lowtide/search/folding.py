@@ -15,21 +15,34 @@ from lowtide.policy import policy
 
 
 class Folding:
-    """Folds graphs for one search, and remembers them: a candidate is validated against the one that it came from."""
+    """Folds graphs for one search, and remembers them: a candidate is validated against the one that it came from.
 
-    def __init__(self, original: Graph, options: Options, *, enabled: bool) -> None:
-        self._enabled = enabled
-        self._most = policy().inputs_per_layer if options.budget is None else policy().inputs_per_layer_in_budget
+    `layer_starts` explains `most_per_layer`. With `None`, nothing is folded.
+    """
+
+    def __init__(self, original: Graph, most_per_layer: float | None) -> None:
+        self._most = most_per_layer
         self._sources: dict[tuple[Stack, ...], Graph] = {(): original}
+        self.original, self.shorter = original, self.folded(original)
 
     def folded(self, graph: Graph) -> Graph:
         """`graph` itself if it is folded already, or has no equal layers."""
-        shorter = folded(graph, self._most) if self._enabled and not graph.stacks else graph
+        shorter = folded(graph, self._most) if self._most is not None and not graph.stacks else graph
         self._sources.setdefault(shorter.stacks, shorter)
         return shorter
 
     def source_of(self, graph: Graph) -> Graph:
         return self._sources[graph.stacks]
+
+
+def foldings(graph: Graph, options: Options) -> list[Folding]:
+    """The foldings to search. Under a budget, that includes one whose body joins neighbouring layers.
+
+    Joined layers save fewer inputs, but are recomputed together. That loses if the gradients outweigh the inputs.
+    """
+    ratios = [policy().inputs_per_layer] + [policy().inputs_per_layer_in_budget] * (options.budget is not None)
+    found = (Folding(graph, ratio) for ratio in ratios)
+    return list({tuple(stack.count for stack in each.shorter.stacks): each for each in found}.values())
 
 
 def loops_only_outside_layers(graph: Graph) -> bool:

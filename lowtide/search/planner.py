@@ -21,10 +21,10 @@ from lowtide.options import Options
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.recompute.exposure import with_exposed_copied
 from lowtide.policy import policy
-from lowtide.progress import progress
+from lowtide.progress import Progress, progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Refusal, Rewrite
-from lowtide.search.folding import Folding, is_one_chain, loops_only_outside_layers
+from lowtide.search.folding import Folding, foldings, is_one_chain, loops_only_outside_layers
 from lowtide.search.interpret import with_small_segments_interpreted
 from lowtide.search.objective import Objective
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
@@ -76,8 +76,8 @@ def plan(
         context.refuse("passes", f"the graph has {len(graph.ops):,} ops, and the passes take at most {MOST_OPS:,}")
         return _unrewritten(graph, context)
     try:
-        with progress("lowtide: planning", total=len(EARLY) + len(BRANCHING)) as bar, _collecting_seldom():
-            planned = _searched(graph, context, footprint, bar.advance)
+        with progress("lowtide: planning") as bar, _collecting_seldom():
+            planned = _searched(graph, context, footprint, bar)
         if footprint:  # without one, the tensors have no data and their device may not exist
             check_added_ops(planned.graph, graph)
         return planned
@@ -87,13 +87,22 @@ def plan(
         return _unrewritten(graph, context)
 
 
-def _searched(graph: Graph, context: Context, footprint: Footprint | None, advance: Any) -> Plan:
+def _searched(graph: Graph, context: Context, footprint: Footprint | None, bar: Progress) -> Plan:
     try:
-        return _Search(graph, context, footprint, advance, folds=True).run()
+        return _best_of(foldings(graph, context.options), context, footprint, bar)
     except EntangledError as error:
         context.refusals.clear()
         context.refuse("layers", f"equal layers are planned one by one, which takes longer: {error}")
-        return _Search(graph, context, footprint, advance, folds=False).run()
+        return _best_of([Folding(graph, None)], context, footprint, bar)
+
+
+def _best_of(tried: list[Folding], context: Context, footprint: Footprint | None, bar: Progress) -> Plan:
+    """Only the search with the best candidate is finished, because that compiles."""
+    bar.total = bar.done + len(tried) * (len(EARLY) + len(BRANCHING))
+    searches = [_Search(folding, context, footprint, bar) for folding in tried]
+    pools = {search: search.explore() for search in searches}
+    best = searches[0].objective.best([setting for pool in pools.values() for setting in pool])
+    return next(search.finish(pool) for search, pool in pools.items() if best in pool)
 
 
 @contextmanager
@@ -113,11 +122,10 @@ def _unrewritten(graph: Graph, context: Context) -> Plan:
 
 
 class _Search:
-    def __init__(self, graph: Graph, context: Context, footprint: Footprint | None, advance: Any, folds: bool) -> None:
-        self.original, self.context, self.advance = graph, context, advance
+    def __init__(self, folding: Folding, context: Context, footprint: Footprint | None, bar: Progress) -> None:
+        graph, shorter = folding.original, folding.shorter
+        self.original, self.folding, self.context, self.bar = graph, folding, context, bar
         self.options, self.model = context.options, context.model
-        self.folding = Folding(graph, self.options, enabled=folds)
-        shorter = self.folding.folded(graph)
         self.traced = shorter if is_one_chain(shorter) else graph
         self.unrewritten = self._candidate(partitioned(self.traced, context))
         self.objective = Objective(self.options.budget, self.unrewritten.estimate)
@@ -129,7 +137,7 @@ class _Search:
         self.sound: set[Op] = set()
         self.tried: set[tuple[Pass, Candidate]] = set()
 
-    def run(self) -> Plan:
+    def explore(self) -> list[Setting]:
         start = self._start()
         pool = self._settings(self._folded(start))
         budget = self.options.budget
@@ -144,7 +152,10 @@ class _Search:
             pool = self._branch(stage, pool)
         if start.estimate.peak > self.unrewritten.estimate.peak and self.options.shard_size is None:
             pool += self._settings(self._folded(self.unrewritten))
-        chosen = self._final(pool + self._in_between(pool, budget) if isinstance(budget, int) else pool)
+        return pool + self._in_between(pool, budget) if isinstance(budget, int) else pool
+
+    def finish(self, pool: list[Setting]) -> Plan:
+        chosen = self._final(pool)
         best = self._retuned(chosen.candidate, chosen, self.exact)
         validate(best.graph, self.original)
         conditions = self.context.scope.conditions() if self.model.sizes else []
@@ -226,7 +237,7 @@ class _Search:
         plain = rewritten = self._candidate(self.traced)
         for stage in EARLY:
             rewritten = self._improve(stage, rewritten)
-            self.advance(stage.rule)
+            self.bar.advance(stage.rule)
         if rewritten is plain:
             return self.unrewritten
         start = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
@@ -243,7 +254,7 @@ class _Search:
                 self.tried.add((stage.propose, parent))
                 rungs = map(self._settings, self._drafts(stage, parent))
                 added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
-        self.advance(stage.rule)
+        self.bar.advance(stage.rule)
         return added if added and stage.forced else pool + added
 
     def _drafts(self, stage: Stage, parent: Candidate) -> Iterator[Candidate]:
