@@ -54,6 +54,11 @@ class Value:
     def is_floating(self) -> bool:
         return self.dtype is not None and self.dtype.is_floating_point
 
+    @property
+    def is_vector(self) -> bool:
+        """Whether at most one of its dimensions is longer than 1, so a scalar counts."""
+        return sum(size != 1 for size in self.shape) <= 1
+
     def nbytes(self, sizes: Sizes) -> int:
         size = self._bytes
         return size if type(size) is int else evaluate(size, sizes)

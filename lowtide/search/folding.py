@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from lowtide.graph.intrinsics import Loop
-from lowtide.graph.ir import Graph, Stack, Value
+from lowtide.graph.ir import Graph, Stack
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.layers.fold import folded
 from lowtide.graph.layers.ports import Leave
@@ -56,10 +56,6 @@ def is_one_chain(graph: Graph) -> bool:
     runs = [step for step in runs_of(graph).steps if isinstance(step, Run)]
     forwards = [run for run in runs if any(is_heavy(op) and not op.origin.backward for op in run.calls)]
     ends = [op for run in forwards for op in run.calls if isinstance(op.target, Leave)]
-    hand_on = len(ends) == len(forwards) and all(any(map(_may_be_an_activation, end.values)) for end in ends)
+    # Terms hand on scalars and vectors too, such as a running total or batch norm's statistics.
+    hand_on = len(ends) == len(forwards) and all(any(not x.is_vector for x in end.values) for end in ends)
     return hand_on and all(earlier in graph.ancestors(later.operands) for earlier, later in pairwise(ends))
-
-
-def _may_be_an_activation(value: Value) -> bool:
-    """Terms hand on scalars and vectors too, such as a running total or batch norm's statistics."""
-    return sum(size != 1 for size in value.shape) > 1

@@ -98,4 +98,4 @@ def _views_between(graph: Graph, source: Value, view: Value) -> list[Op]:
 
 
 def _is_small_vector(graph: Graph, value: Value) -> bool:
-    return value.is_floating and sum(size != 1 for size in value.shape) <= 1 and graph.nbytes(value) <= _SMALL_BYTES
+    return value.is_floating and value.is_vector and graph.nbytes(value) <= _SMALL_BYTES

@@ -103,7 +103,7 @@ def _are_gradients(terms: Terms, ends: Sequence[Value]) -> bool:
 
 
 def _is_activation(value: Value) -> bool:
-    return sum(size != 1 for size in value.shape) > 1
+    return not value.is_vector
 
 
 def _common_scalar(terms: Terms) -> Value | None:
