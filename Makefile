@@ -10,7 +10,7 @@ CARD ?= h100
 GPU_TESTS ?= gpu
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
+INSTALL := DIST_EXTRA_CONFIG=$(abspath $(VENV))/setuptools.cfg $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
 IN_TWO := --numprocesses 2 --dist worksteal
 # Tests spend their time tracing, on one core each. Idle OpenMP threads must sleep, or they starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest $(IN_TWO)
@@ -18,7 +18,8 @@ DRY_GPU := OMP_WAIT_POLICY=passive $(CUDA_VENV)/bin/python -m tools.dry_gpu --ca
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-all try-gpu lint wheel-check setup
+.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-all try-gpu lint wheel-check
+.PHONY: setup setup-all setup-cuda setup-newest
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
 demo: $(PACKAGE_READY)
@@ -32,8 +33,7 @@ test-slow: $(TOOLS_READY)
 	$(PYTEST) -m slow $(ARGS)
 
 # The stand-in needs a CUDA build of torch, which gets an environment of its own.
-test-dry-gpu:
-	$(MAKE) setup VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
+test-dry-gpu: setup-cuda
 	$(DRY_GPU) -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and not values' $(ARGS)
 	$(DRY_GPU) --values -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and values' $(ARGS)
 
@@ -56,10 +56,22 @@ wheel-check: $(TOOLS_READY)
 
 setup: $(TOOLS_READY)
 
+setup-all: setup setup-cuda setup-newest
+
+setup-cuda:
+	$(MAKE) setup VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
+
+setup-newest:
+	$(MAKE) setup VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(PACKAGE_READY): pyproject.toml constraints.txt | $(BIN)/python
+# Each environment builds the package's metadata in its own folder, so that several can be set up at once.
+$(VENV)/setuptools.cfg: | $(BIN)/python
+	@printf '[egg_info]\negg_base = %s\n' $(abspath $(VENV)) > $@
+
+$(PACKAGE_READY): pyproject.toml constraints.txt | $(VENV)/setuptools.cfg
 	$(INSTALL) --editable .
 	@rm -f $(VENV)/.package-with-torch-* && touch $@
 

@@ -7,6 +7,7 @@ from golden.table import table
 
 # Tests replace lowtide's internals, which no key of its cache can see. Child processes inherit this.
 os.environ["LOWTIDE_CACHE"] = "0"
+os.environ["LOWTIDE_QUIET"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -30,7 +30,9 @@ def faults(case: Case, seen: Observation, same_platform: bool = True) -> Iterato
     tolerance = PREDICTION_TOLERANCE[seen.executor]
     if case.low_precision and not same_platform:
         tolerance = OTHER_PLATFORM_TOLERANCE
-    if abs(seen.predicted - seen.peak) > _allowance(seen.peak, tolerance):
+    # With ignored labels the shards shrink, which no plan can know. The record still holds the peak in place.
+    error = seen.peak - seen.predicted
+    if (error if "skip_rows" in seen.fired else abs(error)) > _allowance(seen.peak, tolerance):
         yield f"predicted {_size(seen.predicted)} but measured {_size(seen.peak)}: over {tolerance:.0%} apart"
     if case.at_most is not None and seen.peak > case.at_most * seen.eager_peak:
         yield f"the peak, {_size(seen.peak)}, is over {case.at_most:.0%} of eager's {_size(seen.eager_peak)}"

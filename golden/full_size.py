@@ -51,8 +51,7 @@ def contrastive_32k(scale):
     return Workload(Contrastive(), (hidden_states(32768, 768), hidden_states(32768, 768)))
 
 
-def llama_step(width, layers, vocab, batch, length):
-    """Forward, backward, clipping and AdamW."""
+def llama(width, layers, vocab):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -64,7 +63,12 @@ def llama_step(width, layers, vocab, batch, length):
         num_key_value_heads=max(1, width // 256),
         tie_word_embeddings=True,
     )
-    model = LlamaForCausalLM(config).bfloat16()
+    return LlamaForCausalLM(config).bfloat16()
+
+
+def llama_step(width, layers, vocab, batch, length):
+    """Forward, backward, clipping and AdamW."""
+    model = llama(width, layers, vocab)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def step(tokens):
@@ -83,6 +87,27 @@ def llama_1b_step(scale):
     return llama_step(2048, 16, VOCAB, 4, 2048)
 
 
-FULL_SIZE = {
-    each.__name__: Case(each.__name__, each) for each in (head_8b, distillation_1b, contrastive_32k, llama_1b_step)
-}
+class LossOnly(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+
+def _forward_and_backward(batch, length):
+    tokens = torch.randint(VOCAB, (batch, length))
+    return Workload(LossOnly(llama(2048, 16, VOCAB)), (tokens,))
+
+
+def llama_1b_batch(scale):
+    return _forward_and_backward(8, 2048)
+
+
+def llama_1b_long(scale):
+    return _forward_and_backward(1, 32768)
+
+
+_STEPS = head_8b, distillation_1b, contrastive_32k, llama_1b_step, llama_1b_batch, llama_1b_long
+FULL_SIZE = {each.__name__: Case(each.__name__, each) for each in _STEPS}

@@ -35,6 +35,7 @@ try:
     from lowtide.graph.ops.describe import describe_op
     from lowtide.offsets import plan_offsets
     from lowtide.patching import remove_patches
+    from lowtide.report import summary
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
     from lowtide.rewrites.sites import register_rewrite
@@ -44,6 +45,7 @@ try:
     from lowtide.training.truncate import Truncated, truncated_backward
 
     moved.keep_old_names()
+    summary.listen()
 except Exception as error:
     if not versions.is_untested():
         raise

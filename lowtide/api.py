@@ -34,7 +34,7 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
 
     A module or an optimizer is changed in place and returned; applying again replaces the options. A function gives a
     new function, and with options alone this is a decorator. docs/options.md describes `budget`, `executor`,
-    `shard_size`, `disable`, `strict`, `offload`, `arena` and `short_sums`.
+    `shard_size`, `disable`, `strict`, `offload`, `arena`, `short_sums` and `quiet`.
     """
     parsed = Options.parse(options)
     if target is _NOTHING:

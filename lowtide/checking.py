@@ -70,7 +70,6 @@ def verify(target: Any, /, *args: Any, **kwargs: Any) -> Verification:
         with recording() as recorded:
             found = mismatches()
         report = Report.of(recorded)
-        del recorded  # it holds every input's memory
         bar.advance("compared")
         if found:
             raise _blamed(found, mismatches, [rewrite.rule for rewrite in report.rewrites])

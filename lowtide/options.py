@@ -7,15 +7,18 @@ import math
 import numbers
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 EXECUTORS = ("inductor", "aten")
+OFFLOADS = ("optimizer", "activations")
 
-# The names that `disable` takes. These two are parts of other passes; each stage adds its own when it is registered.
-RULES = ["defer_scale", "short_sums"]
+# The names that `disable` takes, beside those that each optional stage adds when it is registered.
+RULES = ["defer_scale", "light_calls", "record_output", "short_sums", "skip_rows", "submodules"]
 
-_BUDGET_FORMS = 'None, "min", a number of bytes such as 6 << 30 or 6e9, or a size such as "6GiB", "6 GB" or "6g"'
+_BUDGET_FORMS = (
+    'None, "min", "auto", a number of bytes such as 6 << 30 or 6e9, or a size such as "6GiB", "6 GB" or "6g"'
+)
 _SIZE = re.compile(r"(?P<number>(\d+\.?\d*|\.\d+)(e\+?\d+)?)\s*(?P<prefix>[kmgt]?)(?P<suffix>ib|i|b|bytes?|)")
 # Below this a bare number is surely a ratio or a count of gigabytes.
 _FEWEST_BARE_BYTES = 1024
@@ -23,23 +26,28 @@ _FEWEST_BARE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Options:
-    budget: int | Literal["min"] | None = None
+    budget: int | Literal["min", "auto"] | None = None
     executor: str = "inductor"
     shard_size: int | None = None
     disable: frozenset[str] = frozenset()
     strict: bool = False
-    offload: str | None = None
+    offload: str | tuple[str, ...] | None = None
     arena: bool = False
     short_sums: bool = False
+    quiet: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "budget", parse_budget(self.budget))
         object.__setattr__(self, "disable", _rule_names(self.disable))
         _check_choice("executor", self.executor, EXECUTORS)
-        _check_choice("offload", self.offload, (None, "optimizer"))
-        _check_choice("strict", self.strict, (False, True))
-        _check_choice("arena", self.arena, (False, True))
-        _check_choice("short_sums", self.short_sums, (False, True))
+        is_several = isinstance(self.offload, (list, tuple, set, frozenset))
+        kinds: Any = self.offload if is_several else [self.offload]
+        for kind in kinds:
+            _check_choice("offload", kind, (None, *OFFLOADS))
+        if is_several:
+            object.__setattr__(self, "offload", tuple(kind for kind in OFFLOADS if kind in kinds))
+        for switch in ("strict", "arena", "short_sums", "quiet"):
+            _check_choice(switch, getattr(self, switch), (False, True))
         rows = self.shard_size
         if rows is not None:
             if isinstance(rows, bool) or not isinstance(rows, numbers.Integral) or rows < 1:
@@ -58,11 +66,23 @@ class Options:
     def has_byte_budget(self) -> bool:
         return isinstance(self.budget, int)
 
+    @property
+    def has_limit(self) -> bool:
+        """Whether each plan is made for a number of bytes."""
+        return self.has_byte_budget or self.budget == "auto"
+
+    def within(self, budget: Any) -> Options:
+        """The options of one search. Its budget may be what is left of the user's, which can be nothing."""
+        return replace(self, budget=max(budget, _FEWEST_BARE_BYTES) if isinstance(budget, int) else budget, quiet=False)
+
+    def offloads(self, kind: str) -> bool:
+        return kind in self.offload if isinstance(self.offload, tuple) else kind == self.offload
+
     def allows(self, rule: str) -> bool:
         return rule not in self.disable
 
 
-def parse_budget(budget: Any) -> int | Literal["min"] | None:
+def parse_budget(budget: Any) -> int | Literal["min", "auto"] | None:
     """`GB` is decimal and `GiB` binary. A bare `g` is binary, as in Docker, Slurm and the JVM."""
     if budget is None:
         return None
@@ -71,6 +91,8 @@ def parse_budget(budget: Any) -> int | Literal["min"] | None:
         text = budget.strip().lower().replace("_", "")
         if text == "min":
             return "min"
+        if text == "auto":
+            return "auto"
         if (match := _SIZE.fullmatch(text)) and (match["prefix"] or not match["suffix"].startswith("i")):
             power = " kmgt".index(match["prefix"] or " ")
             size = float(match["number"]) * (1000 if match["suffix"].startswith("b") else 1024) ** power

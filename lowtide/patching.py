@@ -21,6 +21,7 @@ class Need(Enum):
 
     COMPILING = "compiling"
     LAZY_OUTPUTS = "lazy outputs"
+    OPTIMIZERS = "knowing when optimizers step"
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ class Policy:
     # A piece of code takes seconds to compile, so it must buy this share of the peak.
     effort: float = 0.015
 
+    # --- A step's budget. A graph that unknown others may follow aims for this share of the free memory.
+    unforeseen_share: float = 1 / 8
+    # A graph that fits is planned again, to be faster, once it has this many times the room that it was planned for.
+    replanned_room: float = 1.5
+
     # --- The search.
     # A plan saves every folded layer's input. Neighbours are joined once those inputs are this many times what one
     # layer saves: late by default. A budget may need the last bytes, so it also tries joining them early.
@@ -51,6 +56,11 @@ class Policy:
     interpreted_memory: float = 0.01
     interpreted_tries: int = 4
 
+    # --- Restructuring. A program's form is changed only for a tensor of these bytes.
+    restructured_bytes: int = 1 << 20
+    # A tensor is worth removing by algebra if it has this many times the elements of each of its factors.
+    dwarfing: float = 4
+
     # --- Local rewrites.
     # When all of an identity's sites together raise the peak, up to this many are tried one by one.
     sites_tried_alone: int = 16
@@ -61,10 +71,34 @@ class Policy:
     on_demand_bytes: int = 1 << 20
     on_demand_share: float = 0.05
 
+    # --- A call without gradients runs eagerly if its widest tensor is under these bytes, or this share of the weights.
+    light_bytes: int = 1 << 20
+    light_share: float = 1 / 8
+
+    # --- Recording an output.
+    # A head makes over this many times the elements of its input. An MLP's hidden layer has up to 4 times.
+    head_widening: float = 4
+    # At most this many calls may follow the head in its graph, since they no longer run in generated code.
+    calls_after_head: int = 48
+    # A result is small if it has at most this share of the elements of the wide tensor that it comes from.
+    small_result: float = 1 / 8
+    # A record ends at this many calls, and once its head has run this often for small results.
+    longest_record: int = 600
+    most_head_runs: int = 4
+    # A graph's outputs are no longer recorded once they have needed this many different compilations.
+    most_structures: int = 24
+
     # --- Sharding.
     # A region grows from *seeds*, the tensors that it should shard. A value with at most this share of a seed's
     # elements is *narrow*, and is stored whole. An MLP's input is at most 3/8 of its hidden layer, so it is narrow.
     narrow: float = 0.4
+    # If the rows that stay whole at a region's edge take this share of a seed, the region is grown through them too,
+    # at most so many times. That has to bring them down to the second share.
+    edge_worthwhile: float = 0.25
+    widened_edge: float = 0.7
+    most_widenings: int = 2
+    # If no split of a seed works, this many are tried of those that its first obstacle allows.
+    obstacle_splits: int = 3
     # How many times a region's obstacles are replaced by simpler ops.
     most_openings: int = 6
     # Sharding must free this share of the peak.
@@ -81,6 +115,37 @@ class Policy:
     # A new loop starts with many small shards, so that later passes can see the next largest part of the peak. The
     # search chooses the real shard size afterwards.
     first_shards: int = 64
+
+    # --- Parts of a batch.
+    # A value with at most this share of the bytes that a typical matmul makes is narrow, and may be kept whole.
+    narrow_in_parts: float = 1 / 8
+    # One layer's loops end where at most this many such results pass from one recomputed stretch to the next.
+    narrow_fence: float = 2.5
+    # The batch is looked for among this many ops before the first matmul, and judged by this many after it.
+    ops_before_seed: int = 60
+    ops_after_seed: int = 300
+    most_towers: int = 3
+    # A forward with fewer matmuls than this is never put into one loop.
+    fewest_matmuls: int = 4
+    # A loop must divide this share of the bytes that the best one divides.
+    loop_worthwhile: float = 0.1
+    # Towers get a loop each if all those loops' sums take under this share of what one sample makes.
+    tower_sums: float = 0.05
+    # The most loops over the whole model, each of which repeats its forward, and the most over single layers.
+    most_passes: int = 3
+    most_layer_loops: int = 16
+    # One layer's loops are tried along this many dimensions, such as the sequences and the tokens.
+    batches_tried: int = 2
+    # A later loop repeats up to this many cheap ops to avoid storing a value.
+    longest_recipe: int = 12
+    # No plan for one sample is expected to need less than this share of the bytes that its ops make.
+    least_part: float = 0.002
+    # A mask above this share of the working memory is made for one run of queries at a time.
+    mask_worthwhile: float = 0.05
+    # That is judged with this many runs. The search chooses their real length afterwards.
+    first_runs: int = 8
+    # A body is planned for a part that makes this many times the bytes of the graph's inputs.
+    part_over_inputs: int = 8
 
     # --- Recomputing.
     # Each exchange rate gives one minimum cut.
@@ -106,6 +171,9 @@ class Policy:
     # of `update_batch`, which share their compiled code.
     common_updates: int = 12
     update_batch: int = 4
+
+    # --- Offloading. A smaller activation is not worth a transfer.
+    smallest_stashed: int = 64 << 10
 
     # --- The arena.
     # A smaller tensor fragments nothing, and is quicker from the allocator.

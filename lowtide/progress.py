@@ -32,6 +32,9 @@ class Progress:
         self.done, self.note = 0, ""
         self.started = time.monotonic()
 
+    def expect(self, steps: int) -> None:
+        self.total = (self.total or 0) + steps
+
     def advance(self, note: str = "") -> None:
         """Count one unit of work as done."""
         self.done += 1

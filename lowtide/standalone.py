@@ -88,6 +88,8 @@ def _options(passes: str | Iterable[str] | None, given: dict[str, Any]) -> Optio
     for name in (name for name in _FOR_THE_DRIVER if name in given):
         raise TypeError(f"run_passes does not take {name}: its result is a graph of plain ATen calls")
     options = Options.parse({"executor": "aten", "strict": True, "budget": None if passes is None else "min"} | given)
+    if options.budget == "auto":
+        raise ValueError('run_passes does not take budget="auto": its result is not tied to a device, so give a size')
     if passes is None:
         return options
     chosen = Options(disable=passes).disable  # type: ignore[arg-type]  # this checks the names

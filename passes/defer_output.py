@@ -19,6 +19,7 @@ from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.views import views_for
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
+from lowtide.remarks import Edit
 
 
 def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -72,10 +73,10 @@ def _explain(graph: Graph, base: Value, kept: set[Value], context: Context) -> N
     makers = sorted(filter(None, map(graph.producer.get, kept)), key=graph.position.__getitem__)
     if culprit := next((op for op in makers if op.is_ordered), None):
         reason = f"the output {output} comes from {culprit.name}, which cannot run again"
-        context.refuse("defer_output", reason, culprit.origin, "return only the loss")
+        context.refuse("defer_output", reason, culprit.origin, Edit("return only the loss"))
     elif largest not in graph.producer:
         reason = f"computing the output {output} later would hold a copy of {largest.describe(graph.sizes)}"
-        context.refuse("defer_output", reason, base.origin, "return only the loss")
+        context.refuse("defer_output", reason, base.origin, Edit("return only the loss"))
 
 
 def _is_repeatable(op: Op) -> bool:

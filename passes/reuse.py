@@ -15,7 +15,7 @@ import torch
 
 from lowtide.compat.schemas import OpOverload, in_place_variant, out_variant
 from lowtide.graph.checks import is_check
-from lowtide.graph.intrinsics import CUT, Loop
+from lowtide.graph.intrinsics import CUT, ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value, substitute
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.ownership import Ownership
@@ -50,7 +50,9 @@ def reusing_buffers(graph: Graph) -> tuple[Graph, list[Op]]:
             chosen[op] = free[0]
     replacements |= {op: _writing_to(op, buffer) for op, buffer in chosen.items()}
     changed = list(chosen)
-    for op in (op for op in graph.ops if isinstance(op.target, Loop)):
+    for op in (
+        op for op in graph.ops if isinstance(op.target, Loop) and op.target.symbol == ROWS
+    ):  # others are planned already
         body, inside = reusing_buffers(op.target.body)
         if inside:
             replacements[op] = [op.but(target=replace(op.target, body=body))]

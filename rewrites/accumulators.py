@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lowtide.graph.builder import Builder
+from lowtide.graph.intrinsics import PART
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import CASTS, PRODUCTS, RESHAPES, is_low_precision, is_plain_add, is_zeros
 from lowtide.graph.ownership import Ownership
@@ -32,7 +33,9 @@ _MASKED_SCATTER = aten._unsafe_masked_index_put_accumulate.default
 @register_pass(group="late")
 def accumulate(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph = candidate.graph
-    smallest = policy().accumulate_worthwhile * candidate.estimate.working
+    # In a loop over parts, the accumulators are inputs, but count as working memory all the same.
+    sums = sum(map(graph.nbytes, graph.written.intersection(graph.inputs))) if PART in graph.sizes else 0
+    smallest = policy().accumulate_worthwhile * (candidate.estimate.working + sums)
     adds = [op for op in graph.ops if _is_addition(op) and graph.nbytes(op.result) > smallest]
     sites = _Sites(graph, context)
     replacements = {op: ops for op in adds if (ops := sites.rewritten(op))}

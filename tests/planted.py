@@ -5,13 +5,13 @@ from dataclasses import replace
 from lowtide.execute import driver, intrinsics
 from lowtide.graph.ownership import Ownership
 from lowtide.runtime import runner
-from lowtide.search import planner as search
+from lowtide.search import beam as search
 
 
 def drop_the_last_shard(monkeypatch):
     def loop_runner(loop, results, body):
         def all_but_a_short_shard(operands, sizes):
-            return body(operands, sizes) if sizes[intrinsics.ROWS] == loop.rows else None
+            return body(operands, sizes) if sizes[loop.symbol] == loop.rows else None
 
         return intrinsics.loop_runner(loop, results, all_but_a_short_shard)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from lowtide import LowtideError
 from lowtide.proposals import Proposal
-from lowtide.search import planner as search
+from lowtide.search import beam as search
 from lowtide.search.pipeline import Stage
 from tests.scenarios import assert_plays_like_eager
 from tests.training import compiled

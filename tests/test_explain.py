@@ -108,7 +108,7 @@ def test_a_module_says_that_the_optimizer_is_outside(report):
     assert "The optimizer is outside" in sentence
 
 
-def test_several_graphs_say_what_the_budget_bounds():
+def test_several_graphs_are_one_step():
     def broken(x):
         y = x.sin().exp()
         torch._dynamo.graph_break()
@@ -116,7 +116,6 @@ def test_several_graphs_say_what_the_budget_bounds():
 
     report = lowtide.explain(lowtide.apply_passes(broken, budget="1GB", **ATEN), torch.randn(999, requires_grad=True))
     assert "2 graphs" in report.coverage[0]
-    assert "each graph alone" in report.coverage[1]
     assert [report.after[at].run for at in (0, -1)] == [0, 0]
     assert {moment.run for moment in report.after} == {0, 1}
 

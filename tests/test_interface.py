@@ -16,7 +16,7 @@ from lowtide import errors
 from lowtide.capture import backend
 from lowtide.execute import generated as kernels
 from lowtide.proposals import Proposal
-from lowtide.search import planner as search
+from lowtide.search import beam, planner
 from lowtide.search.pipeline import Stage
 from tests.helpers import assert_same_as_eager, fired
 
@@ -192,7 +192,7 @@ def drawing_twice(candidate, context):
     ("faulty", "message"), [(raising, "planted"), (dropping_a_draw, "before it is defined"), (drawing_twice, "draws")]
 )
 def test_a_failing_pass_warns_once_or_raises(faulty, message, data, monkeypatch):
-    monkeypatch.setattr(search, "EARLY", (Stage("contract", faulty),))
+    monkeypatch.setattr(beam, "EARLY", (Stage("contract", faulty),))
     with pytest.warns(lowtide.LowtideWarning, match=message):
         report = assert_same_as_eager(Net(), *data, **QUICK, strict=False)
     assert not report.rewrites
@@ -221,7 +221,7 @@ def test_without_a_compiler_aten_is_used(data, monkeypatch):
 
 
 def test_a_graph_past_the_stated_size_runs_unrewritten(data, monkeypatch):
-    monkeypatch.setattr(search, "MOST_OPS", 5)
+    monkeypatch.setattr(planner, "MOST_OPS", 5)
     report = assert_same_as_eager(Net(), *data, **QUICK)
     assert not report.rewrites
     assert "at most 5" in report.refusals[0].reason

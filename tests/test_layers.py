@@ -15,13 +15,15 @@ from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
 from lowtide.measure.meter import working_bytes
 from lowtide.policy import changed_policy
-from lowtide.search import planner
+from lowtide.search import beam
 from lowtide.target.segments import Segment, segmented
 from tests.helpers import assert_same_as_eager, fired
 from tests.stacks import FEATURES, Listed, Residual, Stacked, batch, random_stack
 from tests.training import assert_trains_like_eager, usual_step
+from tools.fuzz.forcing import forcing_layer_loops, forcing_parts
 
-LEAN = {"executor": "aten", "budget": "min"}
+WHOLE_BATCH = {"disable": ["parts"]}
+LEAN = {"executor": "aten", "budget": "min", **WHOLE_BATCH}
 # These layers differ from each other, or read more than their neighbour.
 UNEQUAL = {"own_scalar", "sliced_input", "long_skip"}
 
@@ -30,7 +32,7 @@ UNEQUAL = {"own_scalar", "sliced_input", "long_skip"}
 def folded(monkeypatch):
     """Each chosen plan, as the search had it before writing it out."""
     graphs = []
-    monkeypatch.setattr(planner, "unfolded", lambda graph: graphs.append(graph) or unfolded(graph))
+    monkeypatch.setattr(beam, "unfolded", lambda graph: graphs.append(graph) or unfolded(graph))
     return graphs
 
 
@@ -53,12 +55,23 @@ def test_a_stack_is_right_however_its_layers_are_tied(feature, folded):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("forcing", [partial(forcing_parts, 200), forcing_layer_loops], ids=["outside", "inside"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_and_so_it_is_in_parts(feature, forcing):
+    x, y = batch()
+    model, options = Stacked(7, features=(feature,)).double(), LEAN | {"disable": ["shard"]}
+    with forcing():
+        report = assert_same_as_eager(model, x.double(), y, **options)
+    assert "layers" not in {refusal.rule for refusal in report.refusals}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_stacks(seed):
     assert_same_in_float64(random_stack(seed))
 
 
-@pytest.mark.parametrize("kinds", [2, 3])
+@pytest.mark.parametrize("kinds", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_kinds_of_layer_that_take_turns_make_one_body(kinds, folded):
     assert_same_as_eager(Stacked(5 * kinds, kinds), *batch(256), **LEAN)
     assert counts(folded) in ([3], [4])
@@ -89,7 +102,7 @@ def test_a_layers_updates_are_part_of_its_body(step, folded):
 def planned_without_data(depth, **options):
     with torch.device("meta"):
         model, args = Stacked(depth), batch(1 << 18)
-    return lowtide.explain(lowtide.apply_passes(model, strict=True, **options), *args).plans[0]
+    return lowtide.explain(lowtide.apply_passes(model, strict=True, **WHOLE_BATCH, **options), *args).plans[0]
 
 
 def test_the_search_and_the_code_to_compile_do_not_grow_with_depth(folded):
@@ -111,7 +124,7 @@ def test_the_search_and_the_code_to_compile_do_not_grow_with_depth(folded):
 def test_a_byte_budget_holds_when_measured_at_changing_sizes(folded):
     model, budget = Stacked(8), 6 << 20
     eager = working_bytes(lambda: model(*batch(1024)).backward())
-    lowtide.apply_passes(model, executor="aten", budget=budget, strict=True)
+    lowtide.apply_passes(model, executor="aten", budget=budget, strict=True, **WHOLE_BATCH)
     for rows in (512, 768, 1024):
         args = batch(rows)
         model(*args).backward()
@@ -125,7 +138,7 @@ def test_a_plan_that_cannot_be_written_out_is_searched_again_without_folding(mon
     def refuse(graph):
         raise EntangledError("planted")
 
-    monkeypatch.setattr(planner, "unfolded", refuse)
+    monkeypatch.setattr(beam, "unfolded", refuse)
     report = assert_same_as_eager(Stacked(7), *batch(), **LEAN)
     assert report.peak_after < report.peak_before
     assert [refusal.reason for refusal in report.refusals if refusal.rule == "layers"] == [
@@ -133,6 +146,7 @@ def test_a_plan_that_cannot_be_written_out_is_searched_again_without_folding(mon
     ]
 
 
+@pytest.mark.slow
 def test_a_plan_that_grows_when_written_out_is_searched_again_without_folding(monkeypatch):
     monkeypatch.setattr(estimate, "in_other_layers", lambda *_: ())
     report = assert_same_as_eager(Stacked(12), *batch(), **LEAN)
@@ -162,7 +176,7 @@ def test_a_budget_joins_neighbours_only_where_their_inputs_outweigh_their_gradie
     def peak(usual, in_budget):
         with torch.device("meta"):
             model, x = nn.Sequential(*(Residual(4096) for _ in range(32))), torch.empty(rows, 4096)
-        compiled = lowtide.apply_passes(lambda x: model(x).sum(), strict=True, budget="min", disable=["shard"])
+        compiled = lowtide.apply_passes(lambda x: model(x).sum(), strict=True, budget="min", disable=["shard", "parts"])
         with changed_policy(inputs_per_layer=usual, inputs_per_layer_in_budget=in_budget):
             return lowtide.explain(compiled, x).peak_after
 

@@ -9,6 +9,8 @@ from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_heavy, is_pointwise, is_reduction
 from lowtide.graph.ops import Family, Kind, OpInfo, info, info_of
 from lowtide.graph.ops.table import ENTRIES
+from lowtide.graph.ops.whole import STAYS_WHOLE
+from tests.splitting import is_accounted_for
 
 aten = torch.ops.aten
 
@@ -16,6 +18,7 @@ aten = torch.ops.aten
 OPTIONAL = {
     "log_add_exp", "log_sum_exp", "flex_attention", "flex_attention_backward", "_upsample_lanczos2d_aa",
     "_upsample_lanczos2d_aa_backward", "_flash_attention_forward_no_dropout_inplace", "_mm_plus_mm",
+    "bounded_ctc_loss", "bounded_ctc_loss_backward",
 }  # fmt: skip
 
 
@@ -30,6 +33,17 @@ def overloads():
 
 def test_every_entry_names_an_op():
     assert set(ENTRIES) - {op.overloadpacket.__name__ for op in overloads()} <= OPTIONAL
+
+
+def test_every_core_op_has_a_rule_or_a_reason():
+    core = [op for op in overloads() if torch.Tag.core in op.tags]
+    assert len(core) > 150
+    assert [str(op) for op in core if not is_accounted_for(op)] == []
+
+
+def test_a_reason_is_given_only_for_an_op_without_a_rule():
+    assert set(STAYS_WHOLE) <= {op.overloadpacket.__name__ for op in overloads()}
+    assert [name for name in STAYS_WHOLE if name in ENTRIES and ENTRIES[name].split] == []
 
 
 def test_a_random_op_with_a_dropout_argument_draws_inside():

@@ -46,8 +46,8 @@ def rules(stages):
 
 
 def test_the_projects_own_rewrites_register_in_their_order():
-    assert rules(EARLY) == ["fold_gradient", "fold_broadcast", "contract", "defer_output"]
-    assert rules(LATE)[:3] == ["accumulate", "fuse_chain", "schedule"]
+    assert rules(EARLY) == ["causal", "fold_gradient", "fold_broadcast", "contract", "weight_gradient", "defer_output"]
+    assert rules(LATE)[:3] == ["accumulate", "fuse_chain", "mask_runs"]
 
 
 def test_a_users_rewrite_fires_is_reported_and_can_be_disabled():
@@ -97,7 +97,7 @@ def test_placement_and_replacement():
         ({"name": "offload"}, "has a rule called 'offload'"),
         ({}, "'<lambda>' cannot name a rule"),
         ({"name": "mine", "group": "middle"}, "unknown group 'middle'"),
-        ({"name": "mine", "before": "shard"}, "not in the early group, which has fold_gradient"),
+        ({"name": "mine", "before": "shard"}, "not in the early group, which has causal"),
     ],
 )
 def test_a_bad_registration_changes_nothing(keywords, message):

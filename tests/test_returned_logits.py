@@ -149,8 +149,8 @@ def test_reading_after_a_graph_break(data):
     assert_same_as_eager(Breaking(), *data, executor="aten", shard_size=32)
 
 
-def test_logits_alone_are_computed_at_once(data):
-    model = lowtide.apply_passes(nn.Linear(WIDTH, VOCAB), executor="aten")
+def test_logits_alone_are_computed_at_once_unless_they_are_recorded(data):
+    model = lowtide.apply_passes(nn.Linear(WIDTH, VOCAB), executor="aten", disable=["record_output"])
     assert type(model(data[0])) is torch.Tensor
 
 

@@ -202,7 +202,7 @@ def test_a_shape_that_cannot_meet_the_budget_raises_every_time():
 
 def test_a_recompilation_that_loses_the_saving_warns_once_with_the_cause():
     def loss(logits, labels):
-        return flat_loss(F.dropout(logits) if len(logits) % 2 else logits, labels)
+        return flat_loss(F.rrelu(logits, training=True) if len(logits) % 2 else logits, labels)
 
     model = lowtide.apply_passes(Scored(loss), executor="aten")
     with pytest.warns(lowtide.LowtideWarning) as caught:  # noqa: PT031

@@ -239,10 +239,11 @@ def test_losses_over_rows_and_columns(loss):
     assert_sharded(Pairs(loss).double(), *(batch(dtype=torch.float64)[0] for _ in range(2)))
 
 
-def test_dropout_on_logits_is_named_as_the_obstacle():
+def test_dropout_on_logits_is_sharded_and_its_draw_is_named():
     report = assert_same_as_eager(
         Head(lambda z, y: F.cross_entropy(F.dropout(z), y)), *batch(), executor="aten", shard_size=ROWS
     )
+    assert "shard" in fired(report)
     (refusal,) = (each for each in report.refusals if each.rule == "shard")
     assert "draws random numbers" in refusal.reason
     assert "test_shard.py:" in refusal.source

@@ -5,22 +5,19 @@ import math
 import pytest
 import torch
 
-from lowtide.compat.symbolic import Scope
 from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
-from lowtide.graph.builder import Builder
-from lowtide.graph.ir import Graph, Value, call, map_leaves
 from lowtide.graph.ops.table import ENTRIES
 from lowtide.graph.validate import validate
 from lowtide.options import Options
-from lowtide.passes.shard.attempt import splits_of
-from lowtide.passes.shard.loops import with_loops
-from lowtide.passes.shard.opening import opened
-from lowtide.passes.shard.phases import phases_of
-from lowtide.passes.shard.region import Region
+from lowtide.passes.parts import loops as parts
+from lowtide.passes.parts.axes import Axis, place
+from lowtide.passes.parts.batch import Batch, Seeds
+from lowtide.passes.regions import Phase
 from lowtide.proposals import Context
+from tests.splitting import one_call, sharded_versions
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten, prims, own = torch.ops.aten, torch.ops.prims, torch.ops.lowtide
 GENERATOR = torch.Generator().manual_seed(0)
 B, T, V = 3, 5, 7
 
@@ -40,6 +37,7 @@ def distinct(*shape):
 
 x, y, flags = real(B, T, V), real(B, T, V), real(B, T, V) > 0
 matrix, row, column = real(T, V), real(V), real(B, T, 1)
+waves, square = torch.complex(x, y), x @ x.mT + torch.eye(T)
 LIKE_X = {"dtype": torch.float64, "device": torch.device("cpu")}
 
 CALLS = [
@@ -127,6 +125,7 @@ CALLS = [
     (aten.aminmax.default, x, {"dim": 1}),
     (aten.max.default, x),
     (aten.max.dim, x, 1),
+    (aten.max.dim, flags, 1),
     (aten.min.dim, x, 0, True),
     (aten.argmax.default, x.round(), 1),
     (aten.argmin.default, x.masked_fill(y > 1, math.nan), 0, True),
@@ -143,40 +142,163 @@ CALLS = [
     (aten.diagonal_copy.default, real(T, T)),
     (aten.diagonal_scatter.default, real(T, T), real(T)),
     (aten._euclidean_dist.default, matrix, real(4, V)),
+    (aten._cdist_forward.default, x, real(B, 4, V), 1.0, None),
+    (aten._cdist_backward.default, real(B, T, T), x, y, 3.0, torch.cdist(x, y, 3.0)),
+    (aten.stack.default, [x, y], 1),
+    *((op.default, x, 1) for op in (aten.tril, aten.triu)),
+    (aten.repeat.default, x, [2, 1, 3, 1]),
+    (aten.unfold.default, x, 1, 2, 1),
+    (aten.index_reduce.default, x, 1, below(T, 4), real(B, 4, V), "amax"),
+    (aten.lift_fresh.default, x),
+    *((op.default, x.abs(), y) for op in (aten.complex, aten.polar)),
+    *((op.default, x, y, 0.5) for op in (aten.hardshrink_backward, aten.softshrink_backward)),
+    (aten.rrelu_with_noise_backward.default, x, y, y.abs(), 0.1, 0.3, True, False),
+    (aten.view_as_real.default, waves),
+    (aten.view_as_complex.default, real(B, T, 2)),
+    (aten._fft_r2c.default, x, [2], 0, True),
+    (aten._fft_c2c.default, waves, [0], 1, True),
+    (aten._fft_c2r.default, waves, [1], 2, 8),
+    (aten.nanmedian.dim, x, 1),
+    (aten.mode.default, x.round(), 1),
+    (aten.bucketize.Tensor, x, row.sort().values),
+    (aten.searchsorted.Tensor, x.sort().values, real(B, T, 4)),
+    (aten.searchsorted.Tensor, row.sort().values, x),
+    (aten.addbmm.default, real(4), x, real(B, V, 4)),
+    (aten._trilinear.default, matrix, real(4, V, B), real(T, B), [1, 3], [0], [1, 2], [2, 3]),
+    *(
+        (op.default, square)
+        for op in (aten.linalg_inv_ex, aten.linalg_cholesky_ex, aten.cholesky, aten.cholesky_inverse, aten._linalg_det)
+    ),
+    *((op.default, square) for op in (aten._linalg_slogdet, aten.linalg_lu, aten.linalg_lu_factor_ex)),
+    (aten.linalg_matrix_exp.default, square / 9),
+    (aten.lu_unpack.default, *torch.linalg.lu_factor(square)),
+    (aten.linalg_lu_solve.default, *torch.linalg.lu_factor(square), x),
+    (aten.linalg_ldl_factor_ex.default, square),
+    (aten.linalg_ldl_solve.default, *torch.linalg.ldl_factor(square), x),
+    (aten.linalg_householder_product.default, *torch.geqrf(square)),
+    (aten.ormqr.default, *torch.geqrf(square), x),
+    (aten.linalg_pinv.atol_rtol_tensor, x),
+    *((op.default, x, square) for op in (aten.cholesky_solve, aten.triangular_solve)),
+    (aten.linalg_solve_triangular.default, square, x, {"upper": True}),
+    *(
+        (op.default, *gradient, real(V, B, T).log_softmax(-1), *labels, 0, False)
+        for op, gradient in ((own.bounded_ctc_loss, ()), (own.bounded_ctc_loss_backward, (real(B),)))
+        for labels in (
+            (1 + below(T - 1, B, 3), torch.tensor([7, 5, 6]), torch.tensor([3, 1, 2]), None),
+            (1 + below(T - 1, 6), torch.tensor([7, 5, 6]), torch.tensor([3, 1, 2]), torch.tensor([0, 3, 4])),
+        )
+    ),
 ]
-# These exist only on a GPU, or have no defined contents.
+
+
+def with_backward(name, image, *settings, backward=None):
+    """A call on images and its backward, whose arguments `backward` makes from the forward's result."""
+    forward = getattr(aten, name).default
+    result = forward(image, *settings)
+    gradient = real(*(result[0] if isinstance(result, tuple) else result).shape)
+    rest = backward(result) if backward else (image, *settings)
+    return [(forward, image, *settings), (getattr(aten, f"{name}_backward").default, gradient, *rest)]
+
+
+def resampling(name, rank, *settings):
+    image, size = IMAGES[rank], [5] * rank
+    return with_backward(name, image, size, *settings, backward=lambda _: (size, list(image.shape), *settings))
+
+
+def pools(rank):
+    image, two, none, one = IMAGES[rank], [2] * rank, [0] * rank, [1] * rank
+    window = two, two, none, one, False
+    return [
+        *with_backward(f"avg_pool{rank}d", image, two, two, none, False, True, None),
+        *with_backward(f"_adaptive_avg_pool{rank}d", image, [3] * rank, backward=lambda _: (image,)),
+        *with_backward(f"adaptive_max_pool{rank}d", image, [3] * rank, backward=lambda made: (image, made[1])),
+        *with_backward(
+            f"max_pool{rank}d_with_indices", image, *window, backward=lambda made: (image, *window, made[1])
+        ),
+    ]
+
+
+IMAGES = {rank: real(B, 4, *[4] * rank) for rank in (1, 2, 3)}
+image, filters, channel, heads = IMAGES[2], real(4, 2, 3, 3), real(4), real(B, 2, T, 8)
+WINDOW, GROUPS, bias = ([1, 1], [1, 1], [1, 1], False, [0, 0], 2), (B, 4, 16, 2), {"attn_mask": real(B, 1, T, T)}
+ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+attended = getattr(aten, ATTENTION)(heads, heads.cos(), heads.sin(), **bias)
+CALLS += [
+    *pools(2),
+    *pools(3),
+    *(each for rank in (1, 2, 3) for each in resampling(f"upsample_nearest{rank}d", rank)),
+    *(each for rank in (1, 2, 3) for each in resampling(f"_upsample_nearest_exact{rank}d", rank)),
+    *resampling("upsample_linear1d", 1, False),
+    *resampling("upsample_trilinear3d", 3, True),
+    *(each for name in ("bilinear", "bicubic") for each in resampling(f"upsample_{name}2d", 2, False)),
+    *(each for name in ("bilinear", "bicubic") for each in resampling(f"_upsample_{name}2d_aa", 2, False)),
+    *with_backward(
+        "convolution", image, filters, channel, *WINDOW, backward=lambda _: (image, filters, [4], *WINDOW, [True] * 3)
+    ),
+    *with_backward(
+        "native_group_norm",
+        image,
+        channel,
+        real(4),
+        *GROUPS,
+        1e-5,
+        backward=lambda made: (image, *made[1:], channel, *GROUPS, [True] * 3),
+    ),
+    (
+        aten.native_batch_norm_backward.default,
+        image.cos(),
+        image,
+        channel,
+        real(4),
+        channel.abs(),
+        None,
+        None,
+        False,
+        1e-5,
+        [True] * 3,
+    ),
+    (aten.convolution.default, real(B, 4, 5, 5), real(2, 4, 4, 4), None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1),
+    *(each for rank in (1, 2, 3) for each in with_backward(f"replication_pad{rank}d", IMAGES[rank], [1, 2] * rank)[1:]),
+    *(
+        each
+        for rank, grid in ((2, real(B, 3, 3, 2)), (3, real(B, 2, 3, 3, 3)))
+        for each in with_backward(
+            f"grid_sampler_{rank}d",
+            IMAGES[rank],
+            grid,
+            0,
+            0,
+            False,
+            backward=lambda _, rank=rank, grid=grid: (IMAGES[rank], grid, 0, 0, False, [True] * 2),
+        )
+    ),
+    (aten.embedding_dense_backward.default, x, below(4, B, T), 4, 1, False),
+    (getattr(aten, ATTENTION).default, heads, heads.cos(), heads.sin(), bias),
+    (getattr(aten, ATTENTION).default, heads, heads.cos(), heads.sin(), {"attn_mask": real(T, T)}),
+    (
+        getattr(aten, f"{ATTENTION}_backward").default,
+        heads.tanh(),
+        heads,
+        heads.cos(),
+        heads.sin(),
+        *attended,
+        0.0,
+        False,
+        bias,
+    ),
+]
+# These exist only on a GPU or in newer versions of torch, or have no defined contents.
 UNTESTED = {"_fused_rms_norm", "_fused_rms_norm_backward", "empty"}
-
-
-def one_call(target, *args):
-    """A graph of one op. Each operand passes through a clone, since a region grows from computed values."""
-    args, kwargs = (args[:-1], args[-1]) if isinstance(args[-1], dict) else (args, {})
-    inputs, tensors, builder = [], [], Builder(Scope({}))
-
-    def computed(leaf):
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        tensors.append(leaf)
-        inputs.append(Value(f"input{len(inputs)}", tuple(leaf.shape), leaf.stride(), leaf.dtype))
-        builder.ops.append(call(aten.clone.default, inputs[-1], result=inputs[-1].like()))
-        return builder.ops[-1].result
-
-    results = builder.trace(lambda args: target(*args, **kwargs), map_leaves(args, computed))
-    outputs = tuple(results) if isinstance(results, (list, tuple)) else (results,)
-    return Graph(tuple(inputs), tuple(builder.ops), outputs), tensors
-
-
-def sharded_versions(graph, rows):
-    context = Context(Options(executor="aten", shard_size=rows), Model("aten", {}))
-    op = graph.ops[-1]
-    for seed in (*op.operands, *op.values):
-        for split in splits_of(seed.shape):
-            region = Region(graph, [seed], split, narrow=math.inf)
-            if op in region.placements:
-                yield split, with_loops(region, phases_of(region), context)
-            elif (parts := opened(graph, [op], context)) is not graph and seed in parts.producer:
-                region = Region(parts, [seed], split, narrow=1)
-                yield split, with_loops(region, phases_of(region), context)
+UNTESTED |= {f"_upsample_lanczos2d_aa{way}" for way in ("", "_backward")}
+UNTESTED |= {
+    f"_scaled_dot_product_{x}_attention{way}" for x in ("flash", "efficient", "cudnn") for way in ("", "_backward")
+}
+# tests/test_parts.py runs these within models.
+UNTESTED |= {
+    "_native_batch_norm_legit_no_training",
+    "_low_memory_max_pool_with_offsets",
+    "_low_memory_max_pool_offsets_to_indices",
+}
 
 
 @pytest.mark.parametrize("example", CALLS, ids=lambda example: str(example[0]))
@@ -192,6 +314,31 @@ def test_a_split_op_gives_what_the_whole_op_gives(example):
         torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-12, equal_nan=True, msg=f"along {split}")
 
 
+def versions_in_parts(graph):
+    context, op = Context(Options(executor="aten"), Model("aten", {})), graph.ops[-1]
+    for value in (*op.operands, *op.values):
+        for dim, extent in enumerate(value.shape):
+            if extent > 2 and (placement := place(graph, op, value, Axis(dim), extent)):
+                batch = Batch(graph, Seeds(extent, ()), by_layer=True)
+                batch.placements[op] = placement
+                batch.splits.update(zip(op.values, placement.results, strict=True))
+                yield dim, parts.with_loops(batch, [Phase([op], list(op.values))], 2, context)
+
+
+def test_an_op_on_parts_gives_what_the_whole_op_gives():
+    options, count = Options(executor="aten"), 0
+    for example in CALLS:
+        graph, tensors = one_call(*example)
+        expected = runnable(graph, options)(list(tensors), {})
+        for dim, split in () if graph.ops[-1].is_view else versions_in_parts(graph):
+            validate(split, graph)
+            actual, count = runnable(split, options)(list(tensors), {}), count + 1
+            torch.testing.assert_close(
+                actual, expected, rtol=1e-11, atol=1e-12, equal_nan=True, msg=f"{example[0]}, {dim}"
+            )
+    assert count > 2 * len(CALLS)
+
+
 def test_every_rule_has_an_example():
     assert {name for name, entry in ENTRIES.items() if entry.split} - {
         example[0].overloadpacket.__name__ for example in CALLS
@@ -199,5 +346,5 @@ def test_every_rule_has_an_example():
 
 
 def test_an_unknown_op_is_not_guessed_at():
-    graph, _ = one_call(aten.linalg_matrix_exp.default, real(T, T))
+    graph, _ = one_call(aten._pdist_forward.default, matrix)
     assert not list(sharded_versions(graph, rows=2))

@@ -35,6 +35,7 @@ def peak(model, data):
     return working_bytes(step)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_list():
     few, many = (peak(lowtide.apply_passes(Listed(), executor="aten", **STREAM_ONLY), batches(n)) for n in (8, 80))
     assert many < 1.1 * few

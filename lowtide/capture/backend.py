@@ -15,7 +15,9 @@ from lowtide.capture.aliases import sharing_of
 from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
+from lowtide.capture.outside.heads import compile_before_head
 from lowtide.capture.overrides import in_effect
+from lowtide.capture.repeatable import repeatable
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
 from lowtide.capture.traces import Trace, cached_trace
@@ -36,12 +38,13 @@ from lowtide.graph.ops import Family, info_of
 from lowtide.options import Options
 from lowtide.patching import install_patches
 from lowtide.progress import progress
-from lowtide.remarks import Refusal
+from lowtide.remarks import Edit, Refusal
 from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
 from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
 from lowtide.rewrites.decompositions.norms import with_whole_norms
 from lowtide.rewrites.decompositions.statistics import with_wide_statistics
 from lowtide.runtime.autograd import Lowtide
+from lowtide.runtime.eager import InEager
 from lowtide.runtime.program import Program
 from lowtide.search.preflight import check_traced_ops
 
@@ -70,7 +73,8 @@ class Backend:
         install_patches()
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
-        return Transaction(compile_around_scalars(module, inputs, self._compile_tensors))
+        compiler = partial(compile_around_scalars, compile_tensors=self._compile_tensors)
+        return Transaction(compile_before_head(module, inputs, in_effect(self.options), compiler))
 
     def _compile_tensors(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         require_exact_second_order(module)
@@ -103,8 +107,14 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     prepared = Prepared(module, inputs)
     trace = cached_trace(prepared, options.executor, partial(_trace, prepared, options.executor == "inductor"))
     returns = trace.convention.returns if trace.convention.needs_autograd else None
-    program = Program(trace.joint, returns, options, [*_graph_breaks(module), *attached_refusals(module.graph)])
-    return _undoing_draws(_callable(program, partial(prepared.wrap, trace.convention)), trace.joint.graph)
+    refusals = [*(breaks := _graph_breaks(module)), *attached_refusals(module.graph)]
+    program = Program(trace.joint, returns, options, refusals, InEager(module), has_break=bool(breaks))
+    graph = trace.joint.graph
+    run = _undoing_draws(_callable(program, partial(prepared.wrap, trace.convention)), graph)
+    if returns is None or trace.convention.merges_inputs:
+        return run
+    written = {at for at, value in enumerate(graph.inputs[len(prepared.lifted) :]) if value in graph.written}
+    return repeatable(run, program.in_eager, written)
 
 
 def _trace(prepared: Prepared, generates: bool) -> Trace:
@@ -135,8 +145,8 @@ def _for_generated_code() -> dict[Any, Callable[..., Any]]:
 
 def _callable(program: Program, wrap: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
     def without_autograd(args: list[Any]) -> list[Any]:
-        runner, sizes = program.prepare(args)
-        return runner.forward(args, sizes)
+        _, run = program.prepare(args)
+        return run.runner.forward(args, run.sizes)
 
     if program.returns is None:
         return wrap(without_autograd, [])
@@ -171,7 +181,7 @@ def _draws(module: fx.GraphModule) -> bool:
 
 def _graph_breaks(module: fx.GraphModule) -> list[Refusal]:
     found = graph_break_of(module)
-    hint = "no rewrite reaches across a graph break: keep the head and its loss between two breaks"
+    hint = Edit("each side of a graph break is planned alone: move what causes it out of the compiled code")
     return [Refusal("capture", f"graph break: {found[0]}", found[1], hint)] if found else []
 
 

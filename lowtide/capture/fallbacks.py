@@ -8,7 +8,7 @@ from typing import Any
 
 from lowtide.errors import BudgetError, LowtideError, warn_once
 from lowtide.options import Options
-from lowtide.remarks import Refusal, note_refusal
+from lowtide.remarks import Edit, Refusal, note_refusal
 from lowtide.units import size_text
 
 _MOST_FAILURES = 3
@@ -42,7 +42,7 @@ class SkippedFrame:
     @property
     def refusal(self) -> Refusal:
         reason = f"{self.name} runs eagerly, and what it calls is compiled piece by piece"
-        hint = "keep the head and the loss together in a function that has no break"
+        hint = Edit("keep the head and the loss together in a function that has no break")
         return Refusal("capture", f"graph break inside {self.place}: {reason}", self.source, hint)
 
 

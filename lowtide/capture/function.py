@@ -21,7 +21,7 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
     """The result is a plain function, so that it binds as a method and keeps the name and signature."""
     if isinstance(function, FunctionType) and function in _compiled:  # applying again replaces the options
         function = function.__wrapped__  # type: ignore[attr-defined]
-    compiled, offload = compile_callable(function, options), options.offload is not None
+    compiled, offload = compile_callable(function, options), options.offloads("optimizer")
 
     @wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
     def run(*args: Any, **kwargs: Any) -> Any:

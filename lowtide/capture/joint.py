@@ -40,13 +40,23 @@ def read_joint(
     values = [reader.value(node.name, example) for node, example in zip(placeholders, examples, strict=True)]
     meanings = [_meaning(value, example, set(symbols)) for value, example in zip(values, examples, strict=True)]
     ops, outputs = reader.read(meanings)
-    for op in ops:
-        op.checkpointed = reader.nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward
     graph = Graph(tuple(values[:primals]), tuple(ops), tuple(outputs))
+    _mark_checkpoints(graph, reader.nodes)
     graph = with_sharing(graph, sharing)
     if returns:
         graph = _with_cut(graph, returns.count, values[primals:], reader.nodes, reads)
     return Joint(with_explicit_checks(simplified(_with_snapshots(graph)), generates=generates), symbols)
+
+
+def _mark_checkpoints(graph: Graph, nodes: dict[Op, fx.Node]) -> None:
+    """What one checkpoint hands to the next is saved. Otherwise the last would repeat them all at once."""
+    inside = [op for op in graph.ops if nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward]
+    number = {op: nodes[op].meta.get("ac_graph_id") for op in inside}
+    for op in inside:
+        op.checkpointed = True
+        for maker in (graph.producer.get(graph.base(value)) for value in op.operands):
+            if maker in number and number[maker] != number[op]:
+                maker.checkpointed = False
 
 
 def _meaning(value: Value, example: Any, known: set[sympy.Symbol]) -> Any:

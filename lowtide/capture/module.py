@@ -1,28 +1,68 @@
-"""Compiling a module in place: it gets a `forward` of its own, and nothing else about it changes."""
+"""Compiling a module in place: it and its main parts get a `forward` of their own, and nothing else changes."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from lowtide.capture.dynamo import compile_callable
+from lowtide.capture.light_calls import why_light
+from lowtide.capture.overrides import is_running_eagerly, running_eagerly
+from lowtide.capture.patches import is_in_our_call
+from lowtide.capture.repeatable import is_repeatable
+from lowtide.capture.repeated_hooks import without_repeated_hooks
+from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
+from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
 from lowtide.options import Options
+from lowtide.patching import Need, install_patches
+from lowtide.policy import policy
+from lowtide.remarks import note_refusal
+from lowtide.runtime.steps import step_numbers
 
 # Lightning and trainers like it call these instead of `forward`, and the loss is computed in them.
 _STEPS = ("training_step", "validation_step", "test_step")
+# The modules that were given to `apply_passes`, and a number below those of the steps that came after that.
+applied: WeakKeyDictionary[nn.Module, tuple[Options, int]] = WeakKeyDictionary()
 
 
 def compile_module(module: nn.Module, options: Options) -> nn.Module:
+    applied[module] = options, next(step_numbers)
+    install_patches(Need.OPTIMIZERS)
     for name in ("forward", *(name for name in _STEPS if inspect.isfunction(getattr(type(module), name, None)))):
         present = vars(module).get(name)
         replaced = present.replaced if isinstance(present, CompiledForward) else present
         setattr(module, name, CompiledForward(module, options, replaced, name))
+    for part in _entrances(module):
+        present = vars(part).get("forward")
+        if isinstance(present, InnerForward):
+            present = present.replaced
+            setattr(part, "forward", present) if present else delattr(part, "forward")
+        if options.allows("submodules") and not isinstance(present, CompiledForward):
+            part.forward = InnerForward(part, options, present, "forward")
     return module
+
+
+def _entrances(module: nn.Module) -> Iterator[nn.Module]:
+    """The submodules that a trainer may call by themselves, such as a backbone or a head. Layers of a stack are not."""
+    is_container = isinstance(module, (nn.ModuleList, nn.Sequential))
+    siblings = Counter(map(type, module.children()))
+    for child in module.children():
+        is_layer = is_container and siblings[type(child)] > 1
+        is_foreign = isinstance(child, torch.jit.ScriptModule) or is_torch_compiled(child)
+        if is_layer or is_foreign or next(child.parameters(), None) is None:
+            continue
+        is_head = isinstance(child, nn.Linear) and child.out_features > policy().head_widening * child.in_features
+        if is_head or (next(child.children(), None) is not None and type(child).forward is not nn.Module.forward):
+            yield child
+        yield from _entrances(child)
 
 
 class CompiledForward:
@@ -37,13 +77,25 @@ class CompiledForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
-            return self._original()(*args, **kwargs)
+            return self._as_written()(*args, **kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if why := why_light(self.module, args, kwargs, self.options):
+            note_refusal(why)
+            with running_eagerly():
+                return self._original()(*args, **kwargs)
         if self._compiled is None:
             self._compiled = compile_callable(self._original(), self.options)
-        return self._compiled(*args, **kwargs)
+        with without_repeated_hooks(self.module):
+            return self._compiled(*args, **kwargs)
 
     def _original(self) -> Callable[..., Any]:
         return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
+
+    def _as_written(self) -> Callable[..., Any]:
+        """`_original` for Dynamo, which cannot trace `__get__` in torch 2.11."""
+        return self.replaced or partial(getattr(type(self.module), self.method), self.module)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -68,3 +120,23 @@ class CompiledForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"], state["method"])
+
+
+class InnerForward(CompiledForward):
+    """The `forward` of a compiled module's part. It compiles only a call that comes from outside the compiled code."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _belongs_to_the_caller():
+            return self._as_written()(*args, **kwargs)
+        with is_repeatable.set_to(True):
+            return self._run(args, kwargs)
+
+
+@torch.compiler.disable
+def _belongs_to_the_caller() -> bool:
+    """A checkpoint repeats its call after ours has returned, and must then get the same saved tensors."""
+    is_inside = is_running_eagerly() or (is_in_our_call() and not has_saved_tensor_hooks())
+    return is_inside or is_transformed() or is_traced_by_another_tool()
+
+
+leave_frame_alone(InnerForward.__call__)

@@ -16,13 +16,13 @@ from lowtide.capture.host_state import offload_state
 from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.options import Options
-from lowtide.remarks import Refusal
+from lowtide.remarks import Edit, Refusal
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
     step = CompiledStep(optimizer, options)
     vars(optimizer).update(step=step, __getstate__=step.state_of_optimizer)
-    if options.offload:
+    if options.offloads("optimizer"):
         offload_state(optimizer)
     return optimizer
 
@@ -51,7 +51,7 @@ class CompiledStep(SchedulerAware):
                 with as_one_graph():
                     return self._compiled(*call)
             except UntraceableError as error:
-                hint = "an update is traced unless it branches on a tensor; torch.where selects without a branch"
+                hint = Edit("an update is traced unless it branches on a tensor; torch.where selects without a branch")
                 refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
         fall_back(refusal, self.options)
         result = _step(*call)

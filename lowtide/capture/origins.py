@@ -6,14 +6,37 @@ import os
 import re
 import sys
 from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
 
 from torch import fx
 
 from lowtide.graph.ir import Origin
 
-_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?!File ")(?P<code>[^\n]*))?')
+_FRAME = re.compile(r'File "(?P<file>[^"]+)", line (?P<line>\d+), in [^\n]*(?:\n +(?! |File ")(?P<code>[^\n]*))?')
 _TORCH, _OURS = (os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "lowtide"))
 _PATH_NOISE = re.compile(r"^[LG]\['\w+'\]\.?|__self__\.?|__closure__\[\d+\]\.cell_contents\.?|_modules\['|'\]")
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{short_path(self.file)}:{self.number}"
+
+
+def users_line() -> Line | None:
+    """The innermost line of the user's code that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_the_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno) if frame else None
+
+
+def line_of(node: fx.Node) -> Line | None:
+    frames = [frame for frame in _FRAME.finditer(node.meta.get("stack_trace") or "") if is_the_users(frame["file"])]
+    return Line(frames[-1]["file"], int(frames[-1]["line"])) if frames else None
 
 
 def origin_of(node: fx.Node) -> Origin:

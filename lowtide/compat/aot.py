@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -20,6 +21,7 @@ from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_captur
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import OutputType, TensorAlias
 from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_simplified
+from torch._library.simple_registry import singleton
 from torch._ops import OpOverloadPacket
 from torch.fx.node import _side_effectful_functions
 
@@ -103,6 +105,7 @@ class Prepared:
         with ExitStack() as stack:
             stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws
             stack.enter_context(_keeping_checks(self.module))
+            stack.enter_context(_without_tokens())
             stack.enter_context(compiled_autograd._disable())
             state = create_aot_state(stack, function, fakes, self._descriptions, config, mode, self.shape_env)
             captured = aot_stage1_graph_capture(state, function)
@@ -143,7 +146,7 @@ class Prepared:
 @contextmanager
 def _keeping_checks(module: fx.GraphModule) -> Iterator[None]:
     """Dead code elimination drops an op whose results are unused, even one that is there to raise."""
-    checks = {torch.ops.aten._assert_async.default, torch.ops.aten._linalg_check_errors.default}
+    checks = {getattr(torch.ops.aten, name).default for name in ("_assert_async", "_linalg_check_errors", "_print")}
     for target in {node.target for node in module.graph.nodes if node.op == "call_function"}:
         overloads = [getattr(target, name) for name in target] if isinstance(target, OpOverloadPacket) else [target]
         checks.update(op for op in overloads if isinstance(op, OpOverload) and traits_of(op).ordered)
@@ -153,6 +156,16 @@ def _keeping_checks(module: fx.GraphModule) -> Iterator[None]:
         yield
     finally:
         _side_effectful_functions.difference_update(checks)
+
+
+@contextmanager
+def _without_tokens() -> Iterator[None]:
+    """torch orders these effects by passing tokens along. lowtide's graph keeps their order by itself."""
+    effects = [singleton.find(name).effect for name in ("aten::_linalg_check_errors", "aten::_print")]
+    with ExitStack() as stack:
+        for effect in effects:
+            stack.enter_context(mock.patch.object(effect, "_effect", None))
+        yield
 
 
 def _mend_detached_twins(metadata: Any) -> None:

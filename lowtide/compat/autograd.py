@@ -17,6 +17,33 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def current_backward() -> int:
+    """A number that no other backward has."""
+    return torch._C._current_graph_task_id()
+
+
+def is_differentiated_as_usual() -> bool:
+    """False in a custom function's forward, a checkpoint or a transform, each of which has its own idea of backward."""
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not (is_in_function or has_saved_tensor_hooks() or is_transformed())
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def forward_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def release_saved_tensors(ctx: Any) -> None:
     """Let go of them now, unless the graph is kept, so that each is freed at its last use."""
     ctx.maybe_clear_saved_tensors()

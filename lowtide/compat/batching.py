@@ -9,12 +9,18 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._ops import OpOverload
 
 # Takes tensors and Nones, and gives the like.
 Function = Callable[[Sequence[Any]], Sequence[Any]]
 
 _OLD_LEVELS = range(64)
 _OLD_MODE = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
+
+
+def is_wrapped(value: object) -> bool:
+    """Whether it is a tensor as the code inside one of `torch.func`'s transforms sees it."""
+    return isinstance(value, Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def is_batched(tensor: Any) -> bool:
@@ -63,3 +69,19 @@ def _is_old(tensor: Any) -> bool:
 def _has_old_level(tensor: Any, level: int) -> bool:
     """Without that level, the tensor is expanded to the size that is given, here 0."""
     return _is_old(tensor) and torch._remove_batch_dim(tensor, level, 0, 0).shape[0] > 0
+
+
+def can_be_vmapped(target: Any) -> bool:
+    """Whether `vmap` has a rule for it, and would not loop."""
+    key = "FuncTorchBatched"
+    return isinstance(target, OpOverload) and torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+
+
+def vmapped(function: Callable[..., Any], dims: tuple[int | None, ...], args: Sequence[Any]) -> Any:
+    """It works where the caller's transforms have been switched off."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.FuncTorchDynamicLayerFrontMode, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.FuncTorchDynamicLayerBackMode, False),
+    ):
+        return torch.vmap(function, dims)(*args)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, is_fake
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.library import _scoped_library
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -32,6 +33,11 @@ def in_mode_of(tensors: Sequence[Any]) -> Iterator[None]:
         if fake is not None and fake.fake_mode not in _get_current_dispatch_mode_stack():
             stack.enter_context(fake.fake_mode)
         yield
+
+
+def in_new_fake_mode() -> FakeTensorMode:
+    """New tensors are fake, and reading one gives a symbol."""
+    return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
 
 @contextmanager

@@ -13,7 +13,8 @@ aten = torch.ops.aten
 
 _BEYOND_CORE = [
     aten._log_softmax, aten._softmax, aten.logsumexp, aten.linalg_vector_norm, aten.native_layer_norm,
-    aten.native_layer_norm_backward, aten.var_mean, aten.var, aten.std, aten.addmv, aten.xlogy,
+    aten.native_layer_norm_backward, aten.var_mean, aten.var, aten.std, aten.addmv, aten.xlogy, aten.dist,
+    aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy,
 ]  # fmt: skip
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from itertools import takewhile
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 # What a whole-graph compilation raises, before any of the code has run.
 TRACING_ERRORS = (TorchDynamoException, FailOnRecompileLimitHit)
@@ -46,6 +49,15 @@ def is_custom_function(node: fx.Node) -> bool:
 
 def code_being_traced() -> CodeType:
     return InstructionTranslator.current_tx().f_code
+
+
+def leave_frame_alone(function: Callable[..., Any]) -> None:
+    """Dynamo still inlines it, and compiles what it calls, but makes no graph of its own for it."""
+    eval_frame.skip_code(function.__code__)
+
+
+def is_traced_by_another_tool() -> bool:
+    return torch.jit.is_tracing() or torch.compiler.is_exporting() or is_fx_symbolic_tracing()
 
 
 def is_torch_compiled(target: Any) -> bool:

@@ -11,6 +11,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from lowtide.remarks import Refusal
 
+# The calls that stand for `with torch.autocast(...)`. The second takes the result of the first.
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast  # type: ignore[attr-defined]
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
 
 def attach_refusal(graph: Graph, refusal: Refusal) -> None:
     """Something that the front end left alone while tracing, for `explain` to report whenever the graph runs."""

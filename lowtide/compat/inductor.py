@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._guards import CompileContext, TracingContext, compile_context
 
+from lowtide.compat.booleans import storing_masks_as_bytes
 from lowtide.compat.cascades import summing_in_cascades
 from lowtide.compat.symbolic import Scope, undisturbed
 from lowtide.compat.threads import wrapped_in_this_thread
@@ -119,6 +120,7 @@ def compile_kernels(
         V.set_fake_mode(scope.mode),
         enable_python_dispatcher(),
         summing_in_cascades(),
+        storing_masks_as_bytes(),
     ):
         metadata: Any = SimpleNamespace(bw_donated_idxs=list(donated), static_input_indices=[])
         context.fw_metadata = metadata

@@ -74,6 +74,32 @@ def argument_names(target: OpOverload) -> list[str]:
     return [argument.name for argument in target._schema.arguments]
 
 
+@cache
+def shape_arguments(target: OpOverload) -> frozenset[str]:
+    """The names of the arguments that are lists of sizes."""
+    return frozenset(each.name for each in target._schema.arguments if _is_list_of_sizes(each.real_type))
+
+
+@cache
+def number_arguments(target: OpOverload) -> frozenset[str]:
+    """The names of the arguments in which a Python number is an amount or a position, and not a dimension or a mode."""
+    kinds = ("TensorType", "NumberType", "FloatType", "SymIntType")
+    return frozenset(each.name for each in target._schema.arguments if _required(each.real_type).kind() in kinds)
+
+
+def _is_list_of_sizes(kind: Any) -> bool:
+    kind = _required(kind)
+    return isinstance(kind, torch.ListType) and kind.getElementType().kind() == "SymIntType"
+
+
+def _required(kind: Any) -> Any:
+    return kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
+
+
+def gives_one_tensor(target: OpOverload) -> bool:
+    return [each.type.kind() for each in target._schema.returns] == ["TensorType"]
+
+
 def tensor_slots(target: OpOverload) -> tuple[list[str], list[bool]]:
     """The names of the arguments that take tensors, optional ones and lists included, and which results are such."""
     schema = target._schema

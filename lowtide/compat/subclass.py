@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T", bound=Tensor)
 
@@ -33,6 +36,41 @@ def without_class(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, unknown to autograd."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         return torch.ops.aten.alias.default(tensor)
+
+
+def without_subclass_functions() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def with_autograd() -> Any:
+    """Inside `__torch_dispatch__`, let autograd see the ops that follow."""
+    return torch.overrides.enable_reentrant_dispatch()
+
+
+def has_own_functions(kind: type) -> bool:
+    """Whether tensors of this type take over calls in `__torch_function__`."""
+    return kind is not Tensor and getattr(kind, "__torch_function__", NO_TORCH_FUNCTION) is not NO_TORCH_FUNCTION
+
+
+@contextmanager
+def as_on_a_new_thread() -> Iterator[None]:
+    """Leave `__torch_dispatch__`, and the caller's autocast, modes and transforms. Dynamo would trace them or stop."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(*_first_dispatch_keys()),
+        torch._C._EnableTorchFunction(),
+    ):
+        yield
+
+
+@cache
+def _first_dispatch_keys() -> tuple[Any, Any]:
+    def keys() -> tuple[Any, Any]:
+        return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(keys).result()
 
 
 @contextmanager

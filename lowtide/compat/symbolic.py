@@ -45,6 +45,11 @@ def expression_of(number: Any) -> Any:
     return expression if expression.free_symbols else number.node.pytype(expression)
 
 
+def hint_of(size: Any) -> int:
+    """The value that a size had as it was traced, without a guard. 0 if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
 def hints_of(examples: Sequence[Any]) -> dict[sympy.Symbol, int]:
     """The value that each symbol in these tensors and numbers had while they were traced."""
     hints: dict[sympy.Symbol, int] = {}
@@ -102,6 +107,12 @@ class Scope:
             inner = self.shape_env.create_symbol(size, source, DimDynamic.DYNAMIC) if size >= 2 else None
             self.numbers[symbol] = size if inner is None else self.shape_env.create_symintnode(inner, hint=size)
         self._outer = {number.node.expr: symbol for symbol, number in self.numbers.items() if type(number) is not int}
+
+    def inner(self, sizes: Mapping[sympy.Symbol, int]) -> Scope:
+        """The scope of a loop's body. Equal loops share one, and so share what was traced in it."""
+        if (key := (Scope, *sizes.items())) not in self.traces:
+            self.traces[key] = Scope(sizes)
+        return self.traces[key]
 
     def number(self, size: Any) -> Any:
         return evaluate_traced(size, self.numbers) if isinstance(size, sympy.Basic) else size

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+import torch
+
 from lowtide.compat.footprint import Event
 from lowtide.cost.layers import in_other_layers, is_pick_of_inputs
 from lowtide.cost.lifetimes import Lifetime
 from lowtide.cost.timing import Costs, Time, overlapped
-from lowtide.graph.intrinsics import CUT, FETCH, ROWS, STORE, Loop, is_fence
+from lowtide.graph.intrinsics import CUT, FETCH, PART, ROWS, STORE, Loop, is_fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.layers.ports import Port
 from lowtide.graph.layers.runs import copies
@@ -59,7 +61,8 @@ class Estimate:
     @cached_property
     def effort(self) -> int:
         """The distinct loops, each of which is code to compile, and one more if there are fences."""
-        bodies = {op.target.body.structure for op in self.ops if isinstance(op.target, Loop)}
+        loops = [op.target for op in self.ops if isinstance(op.target, Loop)]
+        bodies = {loop if loop.symbol == PART else loop.body.structure for loop in loops}
         return len(bodies) + any(map(is_fence, self.ops))
 
     @property
@@ -88,13 +91,25 @@ class Model:
         self.executor, self.sizes, self.footprint, self.bounded = executor, sizes, footprint, bounded
         self.costs = Costs(sizes)
         self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
-        self._bodies: dict[tuple[str, int], Estimate] = {}
+        self._bodies: dict[tuple[str | Graph, int], Estimate] = {}
+        self._within: dict[int, Model] = {}
+
+    def within(self, samples: int) -> Model:
+        """The model for the body of a loop over parts of `samples`."""
+        if samples not in self._within:
+            inner = Model(self.executor, {**self.sizes, PART: samples}, self.footprint, bounded=self.bounded)
+            inner._kernels, self._within[samples] = self._kernels, inner
+        return self._within[samples]
 
     def estimate(self, graph: Graph, owned: Collection[Value] = ()) -> Estimate:
         return self._estimate(graph, kernels_of(graph, self.executor, owned), self.costs)
 
     def body(self, loop: Loop, rows: int) -> Estimate:
         """One shard of `rows` rows."""
+        if loop.symbol == PART:
+            if (loop.body, rows) not in self._bodies:
+                self._bodies[loop.body, rows] = self.within(rows).estimate(loop.body)
+            return self._bodies[loop.body, rows]
         key = loop.body.structure  # equal layers give equal loops
         if key not in self._kernels:
             self._kernels[key] = loop.body, kernels_of(loop.body, self.executor)
@@ -104,15 +119,20 @@ class Model:
 
     def loop(self, op: Op, rows: int) -> tuple[int, float]:
         """The scratch bytes and the time of a loop, were it run `rows` at a time."""
+        rows = op.target.rows_in(evaluate(op.target.extent, self.sizes), rows)
+        shard = self.body(op.target, rows)
+        numbers = 0 if op.target.skipped is None else evaluate(op.target.extent, self.sizes) * torch.int64.itemsize
+        return shard.working + numbers, self.looping(op, rows, shard.seconds)
+
+    def looping(self, op: Op, rows: int, seconds: float) -> float:
+        """The time of a loop whose body takes `seconds` for `rows` rows."""
         extent = evaluate(op.target.extent, self.sizes)
-        rows = op.target.rows_in(extent, rows)
         full, rest = divmod(extent, rows)
         machine = machine_for(op.result.device)
-        shard = self.body(op.target, rows)
-        time = (full + (rest and (1 + rest / rows) / 2)) * shard.seconds  # a short last shard still reads the weights
+        time = (full + (rest and (1 + rest / rows) / 2)) * seconds  # a short last shard still reads the weights
         time += (full + bool(rest)) * len(op.target.body.inputs) * machine.launch / 4
         filled = sum(value.nbytes(self.sizes) for value in op.values if not op.writes)
-        return shard.working, time + filled / machine.bandwidth
+        return time + filled / machine.bandwidth
 
     def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
         sizes = costs.sizes

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from lowtide.graph.intrinsics import CUT, Constant, OnDemand
+from lowtide.graph.intrinsics import CUT, STASH, STASHED, Constant, OnDemand
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_heavy, is_low_precision
-from lowtide.graph.ops import Kind, info
+from lowtide.graph.ops import Kind, Scratch, info
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.target.kernels import Kernel
 from lowtide.target.machines import CPU, machine_for
@@ -48,6 +48,10 @@ class Costs:
         op = kernel.op
         if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
             return Time(0.0, 0.0)
+        if op.target is STASH or op.target is STASHED:  # an accelerator copies beside its work
+            source = machine_for(op.args[-1].device)
+            copies = source is CPU and op.target is STASH
+            return Time(source.launch + copies * self._touched(op.result) / source.link, 0.0)
         machine = machine_for(op.result.device)
         entry = machine.entry if kernel.enters else 0
         moved = sum(map(self._touched, (*kernel.reads, *op.values)))
@@ -57,7 +61,8 @@ class Costs:
             return Time(_SCALAR_SECONDS + entry, 0.0)
         work = moved / (machine.bandwidth * (_CACHE_SPEEDUP if moved <= machine.cache else 1))
         if is_heavy(op):
-            work = machine.heavy_launch + machine.heavy_traffic * work
+            start = machine.convolution_launch if info(op).scratch is Scratch.CONVOLUTION else machine.heavy_launch
+            work = start + machine.heavy_traffic * work
         work += math.fsum(map(self._arithmetic, kernel.fused or (op,)))
         if allocated > machine.mapped_above:
             work += allocated / machine.mapping_bandwidth

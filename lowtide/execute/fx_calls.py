@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowtide.execute.draws import Draw
 from lowtide.execute.on_demand import on_demand_runner
+from lowtide.execute.shards import shards_of
 from lowtide.graph.checks import ASSERT, InRange
 from lowtide.graph.ir import Value
 
@@ -24,15 +25,17 @@ def for_each_shard(
     rows: int,
     first: int = 0,
     sizes: Sequence[int] = (),
+    skipped: int | None = None,
 ) -> Sequence[Tensor]:
     """Call `body(*shards, rows, *sizes)` on up to `rows` rows at a time, from row `first`. It writes to `results`.
 
     `dims` has the dimension along which each operand and result is cut, or None if it is passed whole.
+    `skipped` is the position of an operand that marks rows which need not run.
     """
-    tensors = list(zip((*operands, *results), dims, strict=True))
-    for start in range(0, extent, rows):
-        count = min(rows, extent - start)
-        body(*(x if dim is None else x.narrow(dim, first + start, count) for x, dim in tensors), count, *sizes)
+    filled = range(len(operands), len(dims))
+    for shards, count in shards_of([*operands, *results], dims, extent, rows, first, skipped, filled):
+        body(*shards, count, *sizes)
+        shards.clear()
     return results
 
 

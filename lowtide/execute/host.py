@@ -33,8 +33,11 @@ def is_home(tensor: Tensor) -> bool:
 def evict(tensor: Tensor) -> Tensor:
     """A new home with `tensor`'s contents."""
     in_file = _homes.get(tensor.untyped_storage().data_ptr(), True) if tensor.is_cpu else False
+    return _settled(_file(tensor.nbytes) if in_file else _pinned(tensor.nbytes), tensor, in_file=in_file)
+
+
+def _settled(memory: Any, tensor: Tensor, *, in_file: bool) -> Tensor:
     layout = torch.empty_like(tensor, device="meta")
-    memory = _file(layout.nbytes) if in_file else _pinned(layout.nbytes)
     home = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, layout.shape, layout.stride())
     _homes[home.data_ptr()] = in_file
     weakref.finalize(home.untyped_storage(), _homes.pop, home.data_ptr(), None)
@@ -74,6 +77,23 @@ def depart(tensor: Tensor, home: Tensor) -> None:
         torch.accelerator.current_stream(tensor.device).wait_event(_departures.pop(home.data_ptr()))
 
 
+def stash(tensor: Tensor) -> Tensor:
+    """Start to take an activation to a home that lasts for one step. torch keeps the pinned memory for the next."""
+    if not tensor.is_cpu:
+        return store(torch.empty_like(tensor, device="cpu", pin_memory=True), tensor)
+    if not tensor.numel():
+        return tensor.clone()
+    with tempfile.TemporaryFile(prefix="lowtide-activation-") as file:
+        _reserve(file, tensor.nbytes)
+        pages = mmap.mmap(file.fileno(), tensor.nbytes)
+    return _settled(torch.frombuffer(pages, dtype=torch.uint8).untyped_storage(), tensor, in_file=True)
+
+
+def stashed(home: Tensor, tensor: Tensor) -> Tensor:
+    depart(tensor, home)
+    return home
+
+
 def drain(device: torch.device) -> None:
     if device.type != "cpu":
         _stream(device).synchronize()
@@ -94,9 +114,14 @@ def _stream(device: torch.device) -> torch.Stream:
 
 def _file(nbytes: int) -> Any:
     with tempfile.NamedTemporaryFile(prefix="lowtide-state-") as file:  # its mapping outlives its name
-        if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
-            os.posix_fallocate(file.fileno(), 0, nbytes)
+        _reserve(file, nbytes)
         return torch.UntypedStorage.from_file(file.name, shared=True, nbytes=nbytes)
+
+
+def _reserve(file: Any, nbytes: int) -> None:
+    file.truncate(nbytes)
+    if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
+        os.posix_fallocate(file.fileno(), 0, nbytes)
 
 
 def _pinned(nbytes: int) -> Any:

@@ -11,27 +11,27 @@ from torch import Tensor
 
 from lowtide.execute.arena import slot_for
 from lowtide.execute.codegen import Runnable
-from lowtide.graph.intrinsics import ROWS, Loop, LoopResult
+from lowtide.execute.heap import keep_freed_memory
+from lowtide.execute.shards import shards_of
+from lowtide.graph.intrinsics import Loop, LoopResult
 from lowtide.graph.ir import Value
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 
 
 def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnable:
     dims = (*loop.dims, *(result.dim for result in loop.results))
+    filled = range(len(loop.dims), len(dims))
+    if results[0].device.type == "cpu":
+        keep_freed_memory()
 
     def run(operands: list[Any], sizes: Sizes) -> Sequence[Any]:
         outputs = [_allocate(value, kind, operands, sizes) for value, kind in zip(results, loop.results, strict=False)]
-        tensors = list(zip((*operands, *outputs), dims, strict=True))
+        tensors = [*operands, *outputs]
         outputs += operands[-1:] if loop.done else []
         operands.clear()
         extent = evaluate(loop.extent, sizes)
-        full = loop.rows_in(extent)
-        for start in range(0, extent, full):
-            rows = min(full, extent - start)
-            body(
-                [x if dim is None else x.narrow(dim, loop.done + start, rows) for x, dim in tensors],
-                {**sizes, ROWS: rows},
-            )
+        for shards, rows in shards_of(tensors, dims, extent, loop.rows_in(extent), loop.done, loop.skipped, filled):
+            body(shards, {**sizes, loop.symbol: rows})
         return outputs
 
     return run

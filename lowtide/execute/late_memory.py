@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -16,18 +17,33 @@ _filling = threading.RLock()
 
 
 class LateMemory:
-    """Memory that `compute` fills on first use. Until then `compute` holds `pinned` bytes. `like` gives the layout."""
+    """Memory that `compute` fills on first use. Until then `compute` holds `pinned` bytes. `like` gives the layout.
 
-    def __init__(self, compute: Callable[[], Tensor], like: Tensor, device: torch.device, pinned: int) -> None:
+    Without `compute`, its owner calls `fill_with`.
+    """
+
+    def __init__(self, compute: Callable[[], Tensor] | None, like: Tensor, device: torch.device, pinned: int) -> None:
         self.like, self.device, self.pinned = like, device, pinned
-        self._compute: Callable[[], Tensor] | None = compute
+        self._compute, self.is_filled = compute, False
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._source: LateMemory | None = None
         self._copies: WeakSet[LateMemory] = WeakSet()
 
-    @property
-    def is_filled(self) -> bool:
-        return self._compute is None
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        """Fill on the stream that made the operands, because the allocator will reuse their memory on that stream."""
+        return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def fill_with(self, contents: Tensor) -> None:
+        with _filling:
+            if not self.is_filled:
+                if contents.stride() != self.like.stride() or contents.storage_offset():
+                    contents = contents.new_empty_strided(self.like.shape, self.like.stride()).copy_(contents)
+                self._storage, self._compute, self._source, self.is_filled = (
+                    contents.untyped_storage(),
+                    None,
+                    None,
+                    True,
+                )
 
     def copy(self, view: Tensor, change: Callable[[Tensor], Tensor], like: Tensor) -> LateMemory:
         """Late memory for `change(view)`.
@@ -46,8 +62,7 @@ class LateMemory:
             first = self
             while first._source is not None:
                 first = first._source
-            # Fill on the stream that made the operands, because the allocator will reuse their memory on that stream.
-            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+            with self.on_its_stream():
                 first._fill()
             if self._stream is not None:
                 torch.cuda.current_stream(self.device).wait_stream(self._stream)
@@ -56,10 +71,7 @@ class LateMemory:
 
     def _fill(self) -> None:
         if self._compute is not None:
-            contents, like = self._compute(), self.like
-            if contents.stride() != like.stride() or contents.storage_offset():
-                contents = contents.new_empty_strided(like.shape, like.stride()).copy_(contents)
-            self._storage, self._compute, self._source = contents.untyped_storage(), None, None
+            self.fill_with(self._compute())
         for copy in list(self._copies):
             copy._fill()
 

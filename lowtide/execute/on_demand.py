@@ -111,7 +111,7 @@ class OnDemandTensor(Tensor):
         """`nn.Parameter` insists that `detach` keeps the class."""
         real = self._real()
         with torch.inference_mode(self.is_inference()):
-            adopt(detached := hollow(OnDemandTensor, real, real.device), real)
+            adopt(detached := hollow(type(self), real, real.device), real)
         return detached
 
     def _real(self) -> Tensor:

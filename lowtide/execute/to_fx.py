@@ -23,7 +23,6 @@ from lowtide.graph.checks import ASSERT, InRange
 from lowtide.graph.intrinsics import (
     ADD_PRODUCT,
     CUT,
-    ROWS,
     Constant,
     Loop,
     LoopResult,
@@ -157,7 +156,7 @@ class Writer:
         return self.graph.create_node("call_function", target, self._spelled(args), self._spelled(kwargs), name)
 
     def _loop(self, op: Op, loop: Loop) -> fx.Node:
-        body, sizes = self._body(loop.body, rows=loop.rows)
+        body, sizes = self._body(loop.body, loop)
         operands, dims = list(op.args), [*loop.dims, *(kind.dim for kind in loop.results)]
         results = [self._allocated(value, kind, op) for value, kind in zip(op.values, loop.results, strict=False)]
         results += [operands.pop()] if loop.done else []
@@ -166,6 +165,7 @@ class Writer:
         else:
             rows = Max(loop.rows, FloorDiv(loop.extent + most - 1, most)) if (most := loop.most_shards) else loop.rows
         optional: dict[str, Any] = {name: given for name, given in (("first", loop.done), ("sizes", sizes)) if given}
+        optional |= {} if loop.skipped is None else {"skipped": loop.skipped}
         _keep_calls_of(fx_calls.for_each_shard)
         return self._call(
             fx_calls.for_each_shard, body, operands, results, dims=dims, extent=loop.extent, rows=rows, **optional
@@ -178,13 +178,13 @@ class Writer:
         empty = self._call(aten.empty_strided.default, *layout, dtype=value.dtype, device=value.device)
         return empty if kind.dim is not None else self._call(aten.fill_.Scalar, empty, kind.start)
 
-    def _body(self, body: Graph, rows: int | None = None) -> tuple[fx.Node, list[sympy.Symbol]]:
+    def _body(self, body: Graph, loop: Loop | None = None) -> tuple[fx.Node, list[sympy.Symbol]]:
         """A node for the body's module, and the sizes that it takes last."""
-        writer = Writer({**self._sizes, ROWS: max(2, rows)} if rows else self._sizes, reads_sizes=False)
+        writer = Writer({**self._sizes, loop.symbol: max(2, loop.rows)} if loop else self._sizes, reads_sizes=False)
         for value in body.inputs:
             writer.argument(value.name, value)
-        if rows:
-            writer.argument("rows", ROWS)
+        if loop:
+            writer.argument(loop.symbol.name, loop.symbol)
         return self.graph.get_attr(self._hold("body", writer.finish(writer.write(body)))), writer.extra
 
     def _call(self, target: Any, *args: Any, name: str | None = None, **kwargs: Any) -> fx.Node:

@@ -14,6 +14,11 @@ from lowtide.graph.sizes import Size
 
 # The length of the shard that a loop's body is working on.
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
+# The same for a loop over the parts of a batch, whose body may have loops of its own.
+PART = sympy.Symbol("part", integer=True, positive=True)
+# The rows that a loop does not skip are copied together. Those shards have at most this share of the planned rows,
+# which leaves room for the copies.
+GATHERED_SHARE = 0.8
 
 
 class Cut(Intrinsic):
@@ -109,6 +114,10 @@ class Loop(Intrinsic):
 
     A loop may finish a tensor whose first `done` rows are there. It then runs over the rows after those, and has no
     results of its own: it writes its last operand, and gives that back.
+
+    The body knows its rows as `symbol`. If the loop `is_batch`, one row may be a whole sample.
+
+    `skipped` is the position of an operand that marks the rows which add nothing to a sum, and whose results may be 0.
     """
 
     body: Graph
@@ -118,6 +127,9 @@ class Loop(Intrinsic):
     results: tuple[LoopResult, ...]
     most_shards: int | None = None
     done: int = 0
+    symbol: sympy.Symbol = ROWS
+    is_batch: bool = False
+    skipped: int | None = None
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
@@ -143,7 +155,7 @@ ADD_PRODUCT = AddProduct()
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Intrinsic):
-    """A move of optimizer state between its device and its home on the host. `name` is in `execute/host.py`."""
+    """A move of a tensor between its device and its home on the host. `name` is in `execute/host.py`."""
 
     name: str
     traits: Traits = Intrinsic.traits
@@ -154,6 +166,7 @@ class Transfer(Intrinsic):
 
 FETCH, EVICT, DRAIN = Transfer("fetch"), Transfer("evict"), Transfer("drain")
 ARRIVE, STORE = Transfer("arrive", ADD_PRODUCT.traits), Transfer("store", ADD_PRODUCT.traits)
+STASH, STASHED = Transfer("stash"), Transfer("stashed", ADD_PRODUCT.traits)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from lowtide.graph.cached import remembered
-from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, Constant, OnDemand
+from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, STASH, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.ops.arguments import reduced_dims as reduced_dims
@@ -20,8 +20,9 @@ PRODUCTS_WITH_BIAS = {aten.addmm.default, aten.baddbmm.default}
 
 @remembered
 def allocates(op: Op) -> bool:
-    """Whether its results are new memory."""
-    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand)) and op.target is not EVICT
+    """Whether its results are new memory on the device."""
+    is_elsewhere = isinstance(op.target, (Constant, OnDemand)) or op.target is EVICT or op.target is STASH
+    return not op.traits.aliases_first and not is_elsewhere
 
 
 @remembered
@@ -80,6 +81,10 @@ def is_fetch(op: Op) -> bool:
 
 def is_eviction(op: Op) -> bool:
     return str(op.target) == "lowtide.evict.default"
+
+
+def is_reshape(op: Op) -> bool:
+    return op.target in RESHAPES or op.name in ("squeeze", "unsqueeze")
 
 
 def is_slice(op: Op) -> bool:

@@ -19,11 +19,17 @@ def is_linear(graph: Graph, op: Op, varies: Callable[[Value], bool]) -> bool:
         return False
     arguments = list(op.named.values()) if op.named else list(op.args)
     varying = {index for index, argument in enumerate(arguments) if _holds(argument, varies)}
-    for group in info(op).linear:
-        terms = [leaf for index in group for leaf in leaves(arguments[index])]
+    for group in _groups(op):
+        terms = [leaf for index in group for leaf in leaves(arguments[index]) if leaf is not None]
         if varying <= set(group) and all(_holds(term, varies) or is_zeros(graph, term) for term in terms):
             return True
     return False
+
+
+def _groups(op: Op) -> tuple[tuple[int, ...], ...]:
+    """A convolution's weight gradient, if it is made alone, is also linear in the image."""
+    is_weight_gradient = op.name == "convolution_backward" and list(op.named["output_mask"]) == [False, True, False]
+    return info(op).linear + ((1,),) * is_weight_gradient
 
 
 def _holds(argument: object, varies: Callable[[Value], bool]) -> bool:

@@ -9,6 +9,7 @@ import torch
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import CUT, OnDemand, is_fence
 from lowtide.graph.ir import Graph, Op, Value, call, leaves, substitute
+from lowtide.graph.layers.ports import Pick
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import dense_strides
 
@@ -21,15 +22,21 @@ _FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None, "new_zeros": 0, "n
 
 def without_dead_code(graph: Graph) -> Graph:
     live = set(graph.returned)
-    live_roots = {*graph.inputs, *map(graph.root, live)}
+    live_roots = set(map(graph.root, live))
     kept: list[Op] = []
     for op in reversed(graph.ops):
         needed = op.is_ordered or is_fence(op) or any(value in live for value in op.values)
-        if needed or any(graph.root(value) in live_roots for value in op.writes):
+        if needed or (op.writes and (writes_for_the_caller(graph, op) or live_roots & set(map(graph.root, op.writes)))):
             kept.append(op)
             live.update(op.operands)
             live_roots.update(map(graph.root, op.operands))
     return graph if len(kept) == len(graph.ops) else graph.but(ops=reversed(kept))
+
+
+def writes_for_the_caller(graph: Graph, op: Op) -> bool:
+    """Whether it writes to an input, also one that a folded body picks for its layer."""
+    makers = (graph.producer.get(graph.root(value)) for value in op.writes)
+    return any(maker is None or isinstance(maker.target, Pick) for maker in makers)
 
 
 def simplified(graph: Graph) -> Graph:
@@ -111,6 +118,8 @@ def _without_running_statistics(op: Op) -> Op:
 
 
 def _is_identity(op: Op) -> bool:
+    if op.target is aten.permute.default:
+        return list(op.args[1]) == list(range(op.result.rank))
     return op.target in _IDENTITIES or (op.target in _IDENTITIES_AT_SAME_SHAPE and op.args[0].shape == op.result.shape)
 
 

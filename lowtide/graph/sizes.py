@@ -43,6 +43,15 @@ def product(shape: Iterable[Size]) -> Size:
     return normal(math.prod(shape))
 
 
+def quotient(dividend: Size, divisor: Size) -> Size | None:
+    """None unless the division leaves no remainder, whatever the values of their symbols."""
+    if divisor == 1:
+        return dividend
+    if type(dividend) is int and type(divisor) is int:
+        return dividend // divisor if divisor and dividend % divisor == 0 else None
+    return _exact_quotient(dividend, divisor)
+
+
 def same_size(a: Size, b: Size) -> bool:
     """Whether they are equal for every value of their symbols."""
     return a == b or normal(a) == normal(b)
@@ -80,6 +89,12 @@ def _normal(expression: sympy.Basic) -> Size:
 def _quotient(dividend: Size, divisor: Size) -> Size:
     exact = sympy.cancel(dividend / divisor)
     return exact if exact.is_integer else FloorDiv(dividend, divisor)
+
+
+@lru_cache(maxsize=4096)
+def _exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    exact = sympy.cancel(dividend / divisor) if divisor != 0 else sympy.nan
+    return normal(exact) if exact.is_integer else None
 
 
 def _larger(*sizes: Size) -> Size:

@@ -9,6 +9,7 @@ from lowtide.graph.checks import is_check, writes_an_input
 from lowtide.graph.intrinsics import CUT, Loop, OnDemand, RandomState, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves
 from lowtide.graph.kinds import RESHAPES, factors, is_pointwise, is_product
+from lowtide.graph.layers.ports import Pick
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 
@@ -93,6 +94,8 @@ def _stale_reads(graph: Graph) -> Iterator[str]:
         return [value for value in values if defined_after.get(value, 0) != writes.get(graph.root(value), 0)]
 
     for op in graph.ops if graph.written else ():
+        if isinstance(op.target, Pick) and op.result in graph.written:
+            continue  # it picks an accumulator's memory, whatever that holds
         if op.is_view:
             defined_after.update(dict.fromkeys(op.values, defined_after.get(op.args[0], 0)))
             continue
@@ -129,7 +132,11 @@ def _behaviour(graph: Graph, original: Graph) -> Iterator[str]:
 
 def _effects(graph: Graph) -> list[object]:
     effects = [op for op in graph.ops if op.is_ordered and not isinstance(op.target, RandomState)]
-    return [(op.target, op.values) for op in effects]
+    # A draw that is freed from its operand is another call, which keeps the name and the shape of what it draws.
+    return [
+        (op.values[-1].name, op.values[-1].shape) if op.is_random and op.values else (op.target, op.values)
+        for op in effects
+    ]
 
 
 def _checks_after_a_write(graph: Graph) -> int:

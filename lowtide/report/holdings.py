@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
-from lowtide.runtime.recording import Input
+from lowtide.runtime.storages import Input, StorageRef, storages_in
 
 
 @dataclass(frozen=True)
 class Holdings:
-    """Storages, by their `id`."""
+    """The bytes of storages. `is_complete` says that the optimizers are all those that update the step's weights."""
 
-    weights: dict[int, Any]
-    buffers: dict[int, Any]
-    optimizer_state: dict[int, Any]
-    gradients: dict[int, Any]
+    weights: dict[StorageRef, int]
+    buffers: dict[StorageRef, int]
+    optimizer_state: dict[StorageRef, int]
+    gradients: dict[StorageRef, int]
+    is_complete: bool = False
 
     @classmethod
     def of(cls, objects: Sequence[Any]) -> Holdings:
@@ -30,10 +30,10 @@ class Holdings:
         weights += [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
         modules = [each for each in objects if isinstance(each, nn.Module)]
         return cls(
-            _storages(weights),
-            _storages(buffer for module in modules for buffer in module.buffers(recurse=False)),
-            _storages(tree_leaves([list(each.state.values()) for each in optimizers])),
-            _storages(weight.grad for weight in weights),
+            storages_in(weights),
+            storages_in(buffer for module in modules for buffer in module.buffers(recurse=False)),
+            storages_in(tree_leaves([list(each.state.values()) for each in optimizers])),
+            storages_in(weight.grad for weight in weights),
         )
 
     def kind(self, given: Input) -> str:
@@ -42,8 +42,3 @@ class Holdings:
         if given.storage in self.optimizer_state or given.storage in self.buffers:
             return "state"
         return "gradients" if given.storage in self.gradients else "inputs"
-
-
-def _storages(tensors: Iterable[Any]) -> dict[int, Any]:
-    dense = [tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.layout is torch.strided]
-    return {id(storage): storage for storage in map(Tensor.untyped_storage, dense)}

@@ -55,6 +55,7 @@ def fragment(report: Report) -> str:
         _charts(report),
         _table(tables.summary(report)),
         _table(tables.tensors(report, _TENSORS_SHOWN)),
+        _table(tables.reasons(report)),
         _table(tables.rewrites(report)) or _tag("p", "Nothing was rewritten."),
         _table(tables.loops(report)),
         _table(tables.refusals(report)),

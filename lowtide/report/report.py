@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from lowtide.graph.intrinsics import Loop
-from lowtide.graph.sizes import evaluate
+from lowtide.graph.ir import Graph
+from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.remarks import Refusal, Rewrite
+from lowtide.report.alternatives import Alternatives, Leanest
 from lowtide.report.coverage import coverage
 from lowtide.report.holdings import Holdings
 from lowtide.report.page import fragment, page
-from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step
+from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step, tensors_in_step
 from lowtide.report.text import text
+from lowtide.runtime.optimizers import stepped
 from lowtide.runtime.recording import Recording
-from lowtide.runtime.tensors import LiveTensor, tensors_at
+from lowtide.runtime.steps import Step
+from lowtide.runtime.storages import storages_in
+from lowtide.runtime.tensors import LiveTensor
 from lowtide.search.planner import Plan
 
 
@@ -51,13 +56,15 @@ class Report:
     before: list[Moment]
     after: list[Moment]
     plans: list[Plan]
+    _alternatives: Alternatives | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, recording: Recording, holdings: Holdings | None = None) -> Report:
         holdings = holdings or Holdings.of([])
-        plans = [plan for plan, _ in recording.runs]
-        before, after = (moments_in_step(recording, holdings, rewritten=each) for each in (False, True))
-        held_before, held = (held_in_step(recording, holdings, rewritten=each).total() for each in (False, True))
+        plans = [run.plan for run in recording.runs]
+        distinct = list({run.runner: run.plan for run in recording.runs}.values())
+        before, after = (moments_in_step(recording, holdings, each) for each in (None, plans))
+        held_before, held = (held_in_step(recording, holdings, each).total() for each in (None, plans))
         highest = max(after, key=lambda moment: moment.total, default=None)
         seconds_before = sum(plan.before.seconds for plan in plans)
         return cls(
@@ -67,14 +74,40 @@ class Report:
             slowdown=sum(plan.estimate.seconds for plan in plans) / seconds_before if plans else 1.0,
             budget=recording.budget,
             coverage=list(coverage(recording, holdings)),
-            rewrites=[rewrite for plan in dict.fromkeys(plans) for rewrite in plan.rewrites],
+            rewrites=[
+                *(each for plan in distinct for each in plan.rewrites),
+                *dict.fromkeys(each for each in recording.remarks if isinstance(each, Rewrite)),
+            ],
             refusals=list(dict.fromkeys([*recording.refusals, *(each for plan in plans for each in plan.refusals)])),
-            loops=[loop for plan in dict.fromkeys(plans) for loop in _loops(plan)],
-            at_peak=tensors_at(plans[highest.run], highest.kernel) if highest else [],
+            loops=[loop for plan in distinct for loop in _loops(plan.graph, plan.sizes)],
+            at_peak=tensors_in_step(recording, highest) if highest else [],
             before=before,
             after=after,
             plans=plans,
+            _alternatives=Alternatives(recording, holdings),
         )
+
+    @classmethod
+    def of_training(cls, step: Step, objects: Sequence[Any] = ()) -> Report:
+        """`objects` are the modules and tensors that are known to belong to it."""
+        recording = Recording.of(step)
+        read = {given.storage for given in recording.inputs}
+        optimizers = [each for each in list(stepped) if not read.isdisjoint(storages_in(each.state))]
+        return cls.of(recording, replace(Holdings.of([*objects, *optimizers]), is_complete=bool(optimizers)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The alternatives need the compiled code, which cannot be pickled."""
+        return {**vars(self), "_alternatives": None}
+
+    @property
+    def peak_eager(self) -> int | None:
+        """The peak of the same graphs, run op by op. None if one of them cannot run without data."""
+        return self._alternatives.in_eager if self._alternatives else None
+
+    @property
+    def leanest(self) -> Leanest | None:
+        """The `peak` and the `slowdown` under budget="min". Asking for it plans the graphs again."""
+        return self._alternatives.leanest if self._alternatives else None
 
     @property
     def meets_budget(self) -> bool | None:
@@ -91,10 +124,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
-        figures = ("peak_before", "peak_after", "remainder", "held", "slowdown", "budget", "meets_budget")
+        figures = ("peak_eager", "peak_before", "peak_after", "remainder", "held", "slowdown", "budget", "meets_budget")
         records = ("rewrites", "refusals", "loops", "at_peak")
         return {
             **{name: getattr(self, name) for name in figures},
+            "leanest": self.leanest and self.leanest._asdict(),
             "graphs": len(self.plans),
             "coverage": list(self.coverage),
             **{name: [asdict(each) for each in getattr(self, name)] for name in records},
@@ -115,12 +149,13 @@ class Report:
         return text(self)
 
 
-def _loops(plan: Plan) -> Iterator[ShardLoop]:
-    for op in plan.graph.ops:
-        if isinstance(op.target, Loop):
-            extent = int(evaluate(op.target.extent, plan.sizes))
-            rows = op.target.rows_in(extent)
+def _loops(graph: Graph, sizes: Sizes) -> Iterator[ShardLoop]:
+    for op in graph.ops:
+        if isinstance(loop := op.target, Loop):
+            extent = int(evaluate(loop.extent, sizes))
+            rows = loop.rows_in(extent)
             yield ShardLoop(extent, rows, -(-extent // rows), op.origin.source)
+            yield from _loops(loop.body, {**sizes, loop.symbol: rows})
 
 
 def _columns(moments: list[Moment]) -> dict[str, list[float]]:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from lowtide.cost.estimate import Estimate
 from lowtide.graph.intrinsics import cut_of
-from lowtide.graph.ir import Graph
+from lowtide.graph.ir import Graph, Value
 from lowtide.report.holdings import Holdings
 from lowtide.report.roles import roles_in
-from lowtide.runtime.recording import Input, Recording
+from lowtide.runtime.recording import Recording
+from lowtide.runtime.storages import Input, StorageRef
+from lowtide.runtime.tensors import LiveTensor, tensors_at
+from lowtide.search.planner import Plan
 
 KINDS = ("weights", "state", "inputs", "gradients", "activations", "temporaries")
 
@@ -30,27 +33,42 @@ class Moment(NamedTuple):
         return sum(self.live)
 
 
-def held_in_step(recording: Recording, holdings: Holdings, *, rewritten: bool) -> Counter[str]:
-    """The bytes of each kind that the graphs read and do not make."""
+def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan] | None) -> Counter[str]:
+    """The bytes of each kind that the step does not make. `plans` has one for each run; None means unrewritten."""
     held: Counter[str] = Counter()
-    for given in {each.storage: each for _, inputs in recording.runs for each in inputs}.values():
+    for given in recording.inputs:
         held[holdings.kind(given)] += 0 if given.is_computed else given.nbytes
-    if rewritten:  # less what is offloaded
-        held["state"] -= sum(plan.before.held - plan.estimate.held for plan, _ in recording.runs)
+    if holdings.is_complete:
+        held["state"] += unread_bytes(holdings.optimizer_state, recording)
+    held["state"] -= sum(plan.before.held - plan.estimate.held for plan in plans or ())  # what is offloaded
     return held
 
 
-def moments_in_step(recording: Recording, holdings: Holdings, *, rewritten: bool) -> list[Moment]:
-    parts = [
-        _Part(*((plan.graph, plan.estimate) if rewritten else (plan.unrewritten, plan.before)), inputs, holdings)
-        for plan, inputs in recording.runs
-    ]
-    held = held_in_step(recording, holdings, rewritten=rewritten)
+def unread_bytes(storages: Mapping[StorageRef, int], recording: Recording) -> int:
+    read = {given.storage for given in recording.inputs}
+    return sum(nbytes for storage, nbytes in storages.items() if storage not in read)
+
+
+def tensors_in_step(recording: Recording, moment: Moment) -> list[LiveTensor]:
+    """Those that the graphs hold at that moment, the largest first: its own graph's, and what earlier ones saved."""
+    *earlier, own = (run.plan for run in recording.runs[: moment.run + 1])
+    cuts = [(plan, cut) for plan in earlier if (cut := cut_of(plan.graph))]
+    saved = [each for plan, cut in cuts for each in tensors_at(plan, plan.estimate.ops.index(cut), without=cut.values)]
+    return sorted([*tensors_at(own, moment.kernel), *saved], key=lambda tensor: -tensor.nbytes)
+
+
+def moments_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan] | None) -> list[Moment]:
+    unrewritten = [(run.plan.unrewritten, run.plan.before) for run in recording.runs]
+    graphs = unrewritten if plans is None else [(plan.graph, plan.estimate) for plan in plans]
+    copied = {weight.nbytes for step in recording.steps for weight in step.weights if weight.requires_grad}
+    parts = [_Part(*each, run.inputs, holdings, copied) for each, run in zip(graphs, recording.runs, strict=True)]
+    held = held_in_step(recording, holdings, plans)
     forward: list[Moment] = []
     backward: list[Moment] = []
     for run, part in enumerate(parts):
         saved = sum(earlier.saved + earlier.saved_inputs for earlier in parts[:run])
-        gradients = sum(later.gradients for later in parts[run + 1 :])
+        # Several calls of a model add into one set of gradients.
+        gradients = sum({key: size for later in parts[run + 1 :] for key, size in later.gradients.items()}.values())
         # Only the last graph's outputs reach the user. The others' are dropped once the next graph has run.
         dropped = part.unsaved_outputs if run + 1 < len(parts) else 0
         forward += part.moments(run, range(part.turn), held, activations=saved + part.computed_inputs)
@@ -61,7 +79,11 @@ def moments_in_step(recording: Recording, holdings: Holdings, *, rewritten: bool
 
 
 class _Part:
-    def __init__(self, graph: Graph, estimate: Estimate, inputs: Sequence[Input], holdings: Holdings) -> None:
+    """`copied` are the bytes of weights that a record has copied. Its graph returns their gradients."""
+
+    def __init__(
+        self, graph: Graph, estimate: Estimate, inputs: Sequence[Input], holdings: Holdings, copied: Collection[int]
+    ) -> None:
         cut = cut_of(graph)
         self.estimate = estimate
         self.turn = at = estimate.ops.index(cut) if cut else len(estimate.ops)
@@ -78,8 +100,12 @@ class _Part:
         # The gradient of a computed input is the tangent of an earlier graph, which counts it.
         pairs = zip(graph.inputs, graph.outputs, strict=False) if cut else ()
         passed_on = {value for value, _ in computed}
-        kept = {graph.root(gradient) for value, gradient in pairs if gradient is not None and value not in passed_on}
-        self.gradients = sum(lifetime.nbytes for lifetime in estimate.lifetimes if lifetime.value in kept)
+        storages = {value: each.storage for value, each in given}
+        kept: dict[Value, object] = {
+            graph.root(gradient): storages[x] for x, gradient in pairs if gradient is not None and x not in passed_on
+        }
+        kept |= {} if cut else {x: x for x in map(graph.root, graph.returned) if graph.nbytes(x) in copied}
+        self.gradients = {kept[each.value]: each.nbytes for each in estimate.lifetimes if each.value in kept}
         roles = roles_in(graph, [value for value, each in given if holdings.kind(each) == "weights"])
         roles |= dict.fromkeys(kept, "gradients")
         changes = {kind: [0] * (len(estimate.ops) + 1) for kind in KINDS}

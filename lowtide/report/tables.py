@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lowtide.report.step import KINDS, Moment
@@ -12,6 +12,9 @@ from lowtide.units import size_text
 
 if TYPE_CHECKING:
     from lowtide.report.report import Report
+
+# Tensors are large if they have this share of all the tensors at the peak.
+_LARGE = 0.05
 
 
 class Table(NamedTuple):
@@ -39,7 +42,12 @@ def summary(report: Report) -> Table:
         return [label, size_text(highest.total), *map(size_text, highest.live), f"{time:.2f}x"]
 
     steps = ("before", report.before, 1.0), ("after", report.after, report.slowdown)
-    return Table(("predicted", "peak", *KINDS, "time"), [row(*step) for step in steps if step[1]])
+    rows, blank = [row(*step) for step in steps if step[1]], [""] * len(KINDS)
+    if rows and report.peak_eager is not None:
+        rows.insert(0, ["eager", size_text(report.peak_eager), *blank, ""])
+    if rows and report.leanest:
+        rows.append(['"min"', size_text(report.leanest.peak), *blank, f"{report.leanest.slowdown:.2f}x"])
+    return Table(("predicted", "peak", *KINDS, "time"), rows)
 
 
 def rewrites(report: Report) -> Table:
@@ -64,10 +72,7 @@ def refusals(report: Report) -> Table:
 
 def tensors(report: Report, most: int) -> Table:
     """The tensors at the peak. Those that one source line makes in every layer share a row."""
-    alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
-    for tensor in report.at_peak:
-        alike[tensor.type, tensor.op, tensor.source, _without_numbers(tensor.module)].append(tensor)
-    groups = sorted(alike.values(), key=lambda group: -_bytes(group))
+    groups = _grouped(report.at_peak, lambda x: (x.type, x.op, x.source, _without_numbers(x.module)))
     rows = [
         (size_text(_bytes(group)), group[0].type + _times(len(group)), group[0].op, _modules(group), group[0].source)
         for group in groups[:most]
@@ -75,6 +80,22 @@ def tensors(report: Report, most: int) -> Table:
     if rest := [tensor for group in groups[most:] for tensor in group]:
         rows.append((size_text(_bytes(rest)), f"{len(rest):,} more", "", "", ""))
     return Table(("at the peak", "tensor", "made by", "module", "where"), rows)
+
+
+def reasons(report: Report) -> Table:
+    """Why the large tensors are at the peak. Those of one type that stay for one reason share a row."""
+    least = _LARGE * _bytes(report.at_peak)
+    groups = [group for group in _grouped(report.at_peak, lambda x: (x.type, x.reason)) if _bytes(group) >= least]
+    rows = [(size_text(_bytes(group)), group[0].type + _times(len(group)), group[0].reason) for group in groups]
+    return Table(("still there", "tensor", "why"), rows)
+
+
+def _grouped(live: Sequence[LiveTensor], key: Callable[[LiveTensor], tuple[str, ...]]) -> list[list[LiveTensor]]:
+    """The largest group first."""
+    alike: dict[tuple[str, ...], list[LiveTensor]] = defaultdict(list)
+    for tensor in live:
+        alike[key(tensor)].append(tensor)
+    return sorted(alike.values(), key=lambda group: -_bytes(group))
 
 
 def _bytes(group: Sequence[LiveTensor]) -> int:

@@ -28,6 +28,7 @@ def text(report: Report) -> str:
         _table(tables.loops(report)),
         _table(tables.refusals(report)),
         _table(tables.tensors(report, _TENSORS_SHOWN)),
+        _table(tables.reasons(report)),
         "\n".join(textwrap.fill(sentence, WIDTH) for sentence in report.coverage),
     ]
     return "\n\n".join(filter(None, sections))

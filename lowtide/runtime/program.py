@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lowtide.compat.aot import Returns
-from lowtide.compat.autograd import is_in_backward
+from lowtide.compat.autograd import has_saved_tensor_hooks, is_in_backward
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Estimate, Footprint, Model
@@ -18,58 +19,73 @@ from lowtide.errors import BudgetError, survive
 from lowtide.execute.generated import footprint_of
 from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.ir import Graph, Value
-from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.graph.sizes import Sizes
 from lowtide.graph.unify import unified
 from lowtide.graph.validate import InvalidGraphError
 from lowtide.options import Options
 from lowtide.passes.backward.tangents import likely_tangents, specialised
-from lowtide.patching import install_patches
+from lowtide.patching import Need, install_patches
 from lowtide.remarks import Refusal
+from lowtide.runtime.eager import InEager
+from lowtide.runtime.fitting import Fitting
 from lowtide.runtime.joint import Joint
+from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
 from lowtide.runtime.plans import cached_plan
-from lowtide.runtime.recording import Input, Recording, current_recording
+from lowtide.runtime.recording import current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
-from lowtide.runtime.tensors import tensors_at_peak
+from lowtide.runtime.steps import Run, Step, current_step
 from lowtide.search.placing import PlacedPlan, with_arena
 from lowtide.search.planner import Plan, plan
 from lowtide.units import size_text
 
-# A plan also serves smaller shapes. A larger shape gets a new plan once its working memory has grown by more than all
-# three of: a share of itself, a share of the total peak, and a number of bytes.
-_OUTGROWN, _NEGLIGIBLE, _NEGLIGIBLE_BYTES = 0.15, 0.02, 256 << 10
-_REMEMBERED_SHAPES = 1024
+Planner = Callable[[Any], Plan]
+# The step that is running, and enough before it for one of them to be whole.
+_KEPT_STEPS = 3
 
 
 class Program:
-    def __init__(self, joint: Joint, returns: Returns | None, options: Options, refusals: Sequence[Refusal]) -> None:
+    """`site` is shared with the other compilations of its function. `has_break` says that another graph follows."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        returns: Returns | None,
+        options: Options,
+        refusals: Sequence[Refusal],
+        in_eager: InEager,
+        *,
+        has_break: bool,
+    ) -> None:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
+        self.in_eager, self.site = in_eager, Savings.of_next_graph(options, has_backward=returns is not None)
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
         self._latest: Sizes = {}
         self._footprint: Footprint | None = None
         self._runners: list[Runner] = []
-        self._chosen: dict[tuple[int, ...], Runner] = {}
-        self._savings = Savings.of_next_graph(options, has_backward=returns is not None)
+        self._chosen: dict[Any, Runner] = {}
+        self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
+        self._differentiates = returns is None and any(op.origin.backward for op in joint.graph.ops)
+        self._fitting = Fitting(self, may_be_last=not has_break and self._gives_a_loss()) if options.has_limit else None
 
-    def prepare(self, args: Sequence[Any]) -> tuple[Runner, Sizes]:
+    def prepare(self, args: Sequence[Any]) -> tuple[Step, Run]:
         install_patches()
         # Plan again for the tangents that were seen, but not during a backward. There a checkpoint may be repeating
         # this forward, and it must get the tensors that the first run saved.
         if self._seen and self._seen != self._expected and not is_in_backward():
             self._expected, self._runners, self._chosen = self._seen, [], {}
-        sizes = self._latest = self.joint.sizes(args)
-        runner = self._chosen.get(key := tuple(sizes.values()))
-        if runner is None:
-            if len(self._chosen) >= _REMEMBERED_SHAPES:
-                self._chosen.clear()
-            with undisturbed():
-                runner = self._chosen[key] = self._choose(sizes, args)
-                if isinstance(runner.plan, PlacedPlan):
-                    runner.plan.at(sizes)  # now, while the caller's modes are off
+            if self._fitting:
+                self._fitting.forget()
+        step, sizes = current_step(), self.joint.sizes(args)
+        self._latest = sizes
+        if step not in self._steps:
+            self._steps.append(step)
+        run = step.add(self, self._runner_for(step, sizes, args), sizes, args)
+        step.has_backward |= self._differentiates
         if recording := current_recording():
-            self._record(recording, self._resized(runner.plan.written_out, sizes), args)
-        return runner, sizes
+            recording.add(step, run)
+        return step, run
 
     def saw_tangents(self, present: frozenset[int]) -> None:
         """Later forwards are planned for every tangent that any backward has had."""
@@ -85,111 +101,104 @@ class Program:
                     peak,
                 )
 
-    def _choose(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
+    def new_runner(
+        self,
+        sizes: Sizes,
+        args: Sequence[Any],
+        search: Callable[[Planner], Plan],
+        check: Callable[[Plan], None] = lambda _: None,
+        limit: int | None = None,
+    ) -> Runner:
+        """`search` is given a function from a budget to its plan. `check` raises if a plan must not run."""
+        is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
+        self._footprint = partial(footprint_of, strict=self.options.strict) if is_real else None
+        with undisturbed():
+            graph, conditions = unified(self.joint.graph.but(sizes=sizes))
+            planned = search(lambda budget: self._plan(graph, budget, self._footprint))
+            planned = replace(planned, conditions=[*conditions, *planned.conditions])
+
+            def runner(planned: Plan) -> Runner:
+                if is_real:
+                    check(planned)
+                options = self.options if limit is None else self.options.within(max(limit, planned.estimate.peak))
+                return Runner(planned, graph, self._expected, options, has_data=is_real, is_guess=not self._seen)
+
+            try:
+                return runner(planned)
+            except InvalidGraphError as error:
+                reason = survive(error, "dividing the plan", "The graph runs unrewritten", strict=self.options.strict)
+            unrewritten, refusals = (planned.unrewritten, planned.before), [Refusal("passes", reason)]
+            return runner(Plan(*unrewritten, *unrewritten, planned.executor, sizes, (), refusals, planned.conditions))
+
+    def estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
+        if sizes == planned.sizes:
+            return planned.estimate
+        if isinstance(planned, PlacedPlan):
+            return planned.at(sizes).estimate
+        return Model(planned.executor, sizes, self._footprint, bounded=self.options.has_limit).estimate(planned.graph)
+
+    def resized(self, planned: Plan, sizes: Sizes) -> Plan:
+        if sizes == planned.sizes:
+            return planned
+        before = Model(planned.executor, sizes).estimate(planned.unrewritten)
+        return replace(planned, estimate=self.estimate(planned, sizes), before=before, sizes=sizes)
+
+    def leanest(self, sizes: Sizes) -> Plan:
+        """A forecast of the plan under "min", for which nothing is compiled."""
+        return self._plan(unified(self.joint.graph.but(sizes=sizes))[0], "min", None)
+
+    def _gives_a_loss(self) -> bool:
+        cut = cut_of(self.joint.graph)
+        return not (cut and self.returns) or any(cut.args[index].numel == 1 for index in self.returns.with_tangent)
+
+    def _runner_for(self, step: Step, sizes: Sizes, args: Sequence[Any]) -> Runner:
+        if self._fitting is None:
+            return remembered(self._chosen, sizes, partial(self._suitable, sizes, args))
+        install_patches(Need.OPTIMIZERS)
+
+        def fitted() -> Runner:
+            assert self._fitting
+            return _placed(step.ledger_for(self).runner_for(self._fitting, sizes, args), sizes)
+
+        if has_saved_tensor_hooks():  # a checkpoint repeats the call with other room, and must get the same plan
+            return remembered(self._chosen, sizes, fitted)
+        return fitted()
+
+    def _suitable(self, sizes: Sizes, args: Sequence[Any]) -> Runner:
         for runner in reversed(self._runners):
-            if self._suits(runner.plan, sizes):
-                return runner
-        has_data = _has_data(args)
-        self._footprint = partial(footprint_of, strict=self.options.strict) if has_data else None
-        graph, conditions = unified(self.joint.graph.but(sizes=sizes))
-        planned = self._plan(graph, self.options)
-        if not isinstance(self.options.budget, int):  # under a byte budget, a plan saves no more than it must
-            planned = self._savings.kept(planned, lambda peak: self._plan(graph, replace(self.options, budget=peak)))
-            self._savings.note(planned, self.refusals)
-        elif has_data:
-            self._check_budget(planned)
-        planned = replace(planned, conditions=[*conditions, *planned.conditions])
-        self._runners.append(self._runner(planned, graph, has_data))
-        return self._runners[-1]
+            if is_right_for(runner.plan, sizes) and not has_outgrown(runner.plan, sizes):
+                return _placed(runner, sizes)
 
-    def _runner(self, planned: Plan, graph: Graph, has_data: bool) -> Runner:
-        try:
-            return Runner(planned, graph, self._expected, self.options, has_data=has_data)
-        except InvalidGraphError as error:
-            reason = survive(error, "dividing the plan", "The graph runs unrewritten", strict=self.options.strict)
-        unrewritten = planned.unrewritten, planned.before
-        refusals = [Refusal("passes", reason)]
-        planned = Plan(*unrewritten, *unrewritten, planned.executor, planned.sizes, (), refusals, planned.conditions)
-        if has_data:
-            self._check_budget(planned)
-        return Runner(planned, graph, self._expected, self.options, has_data=has_data)
+        def search(plan_for: Planner) -> Plan:
+            planned = self.site.kept(plan_for(self.options.budget), plan_for)
+            self.site.note(planned, self.refusals)
+            return planned
 
-    def _plan(self, graph: Graph, options: Options) -> Plan:
+        self._runners.append(self.new_runner(sizes, args, search))
+        return _placed(self._runners[-1], sizes)
+
+    def _plan(self, graph: Graph, budget: Any, footprint: Footprint | None) -> Plan:
         spare = frozenset(graph.returned)
         if self.returns and (cut := cut_of(graph)):
             expected = {self.returns.with_tangent[position] for position in self._expected}
-            spare = frozenset(
-                cut.args[index]
-                for index in range(self.returns.users.start, self.returns.count)
-                if index not in expected
-            )
+            outputs = range(self.returns.users.start, self.returns.count)
+            spare = frozenset(cut.args[index] for index in outputs if index not in expected)
             graph = specialised(graph, self._expected)
-        planned = self._search(graph, options, spare)
-        if not options.arena:
-            return planned
 
-        def replan(budget: int) -> Plan:
-            return self._search(graph, replace(options, budget=budget), spare)
+        def search(budget: Any) -> Plan:
+            return _searched(graph, self.options.within(budget), spare, footprint)
 
-        return with_arena(planned, options.budget, replan, self._footprint)
-
-    def _search(self, graph: Graph, options: Options, spare: frozenset[Value]) -> Plan:
-        search = partial(plan, graph, options, spare, self._footprint)
-        # Without data there is no footprint, so the plan is only a forecast.
-        return cached_plan(graph, options, spare, search) if self._footprint else search()
-
-    def _suits(self, planned: Plan, sizes: Sizes) -> bool:
-        if not all(evaluate(condition, sizes) for condition in planned.conditions):
-            return False
-        if isinstance(budget := self.options.budget, int):
-            return self._estimate(planned, sizes).peak <= budget
-        # Check the unrewritten graph too. The plan's memory may stay level while a larger step makes smaller shards
-        # pay.
-        return not any(_has_outgrown(graph, planned, sizes) for graph in (planned.graph, planned.unrewritten))
-
-    def _estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
-        if isinstance(planned, PlacedPlan):
-            return planned.at(sizes).estimate
-        return Model(planned.executor, sizes, self._footprint, bounded=self.options.has_byte_budget).estimate(
-            planned.graph
-        )
-
-    def _check_budget(self, planned: Plan) -> None:
-        budget, estimate = self.options.budget, planned.estimate
-        if isinstance(budget, int) and estimate.peak > budget:
-            lines = [
-                f"the budget of {size_text(budget)} cannot be met: the lowest peak that lowtide can reach is "
-                f"{size_text(estimate.peak)} ({estimate.peak} bytes). It holds",
-                f"{size_text(estimate.held)} of weights, state and inputs",
-                *(f"{size_text(x.nbytes)} {x.type} from {x.op} at {x.source}" for x in tensors_at_peak(planned)[:5]),
-            ]
-            raise BudgetError("\n  ".join(lines), estimate.peak)
-
-    def _resized(self, planned: Plan, sizes: Sizes) -> Plan:
-        if sizes == planned.sizes:
-            return planned
-        estimate = self._estimate(planned, sizes)
-        before = Model(planned.executor, sizes).estimate(planned.unrewritten)
-        return replace(planned, estimate=estimate, before=before, sizes=sizes)
-
-    def _record(self, recording: Recording, planned: Plan, args: Sequence[Any]) -> None:
-        inputs = []
-        for tensor in (arg for arg in args if isinstance(arg, Tensor)):
-            recording.storages.append(storage := tensor.untyped_storage())
-            is_computed = tensor.grad_fn is not None and bool(recording.runs)
-            is_weight = isinstance(tensor, nn.Parameter)
-            inputs.append(Input(id(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
-        recording.runs.append((planned, inputs))
-        recording.refusals += self.refusals
-        recording.has_data &= _has_data(args)
-        if isinstance(budget := self.options.budget, int):
-            recording.budget = min(budget, recording.budget or budget)
+        return with_arena(search(budget), budget, search, footprint) if self.options.arena else search(budget)
 
 
-def _has_outgrown(graph: Graph, planned: Plan, sizes: Sizes) -> bool:
-    now, then = (Model(planned.executor, each).estimate(graph) for each in (sizes, planned.sizes))
-    return now.working - then.working > max(_OUTGROWN * then.working, _NEGLIGIBLE * now.peak, _NEGLIGIBLE_BYTES)
+def _searched(graph: Graph, options: Options, spare: frozenset[Value], footprint: Footprint | None) -> Plan:
+    search = partial(plan, graph, options, spare, footprint)
+    # Without data there is no footprint, so the plan is only a forecast.
+    return cached_plan(graph, options, spare, search) if footprint else search()
 
 
-def _has_data(args: Sequence[Any]) -> bool:
-    return all(has_data(arg) for arg in args if isinstance(arg, Tensor))
+def _placed(runner: Runner, sizes: Sizes) -> Runner:
+    if isinstance(runner.plan, PlacedPlan):
+        with undisturbed():
+            runner.plan.at(sizes)  # now, while the caller's modes are off
+    return runner

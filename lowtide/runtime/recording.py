@@ -1,35 +1,51 @@
-"""What compiled code tells `explain` as it runs."""
+"""What a report is made from: the graphs that ran during one call, or one step of training."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from lowtide.remarks import Refusal, collecting_refusals
-from lowtide.search.planner import Plan
-
-
-@dataclass(frozen=True)
-class Input:
-    """One tensor that a graph was given. Equal `storage` means the same memory."""
-
-    storage: int
-    nbytes: int
-    is_weight: bool
-    is_computed: bool  # by an earlier part of the step
-    requires_grad: bool = False
+from lowtide.remarks import Refusal, Rewrite, collecting
+from lowtide.runtime.steps import Run, Step
+from lowtide.runtime.storages import Input
 
 
 @dataclass
 class Recording:
-    runs: list[tuple[Plan, list[Input]]] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
-    budget: int | None = None  # the lowest byte budget of any graph
-    has_data: bool = True
-    # Held so that no two inputs get the same address.
-    storages: list[Any] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    remarks: list[Refusal | Rewrite] = field(default_factory=list)  # those that are no plan's
+
+    @classmethod
+    def of(cls, step: Step) -> Recording:
+        return cls(list(step.runs), [step], list(step.remarks))
+
+    def add(self, step: Step, run: Run) -> None:
+        self.runs.append(run)
+        self.steps += [step] * (step not in self.steps)
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        captured = (each for run in self.runs for each in run.program.refusals)
+        return [*(each for each in self.remarks if isinstance(each, Refusal)), *captured]
+
+    @property
+    def budget(self) -> int | None:
+        """The lowest budget in bytes of any graph."""
+        given = [run.program.options.budget for run in self.runs]
+        found = [step.ledger.budget for step in self.steps if step.ledger]
+        return min((each for each in (*given, *found) if isinstance(each, int)), default=None)
+
+    @property
+    def inputs(self) -> list[Input]:
+        """Each storage once."""
+        given = [*(each for run in self.runs for each in run.inputs), *(x for step in self.steps for x in step.weights)]
+        return list({each.storage: each for each in given}.values())
+
+    @property
+    def is_settled(self) -> bool:
+        return all(step.ledger.is_settled for step in self.steps if step.ledger)
 
 
 # Not per thread: on a GPU, the autograd engine calls back from its own.
@@ -40,7 +56,7 @@ _open: list[Recording] = []
 def recording() -> Iterator[Recording]:
     _open.append(Recording())
     try:
-        with collecting_refusals(_open[-1].refusals):
+        with collecting(_open[-1].remarks):
             yield _open[-1]
     finally:
         _open.pop()

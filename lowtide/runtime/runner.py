@@ -25,7 +25,7 @@ from lowtide.passes.backward.halves import halves_of
 from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
 from lowtide.runtime.saved import modified
-from lowtide.runtime.undeferred import undeferred
+from lowtide.runtime.seldom import lean_backward
 from lowtide.search.placing import PlacedPlan
 from lowtide.search.planner import Plan
 
@@ -33,6 +33,8 @@ from lowtide.search.planner import Plan
 _WORTH_ADDING_BYTES = 64 << 10
 # What a reserve may hold: this share of the working memory, or these bytes if that is more.
 _RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
+# A plan that works in under this share of the unrewritten memory has a saving that a second search is worth.
+_WORTH_KEEPING = 0.7
 
 _INEXACT = (
     "backward started from a gradient that is not finite, and cannot run again without defer_scale. Where eager's "
@@ -41,11 +43,15 @@ _INEXACT = (
 
 
 class Runner:
-    """`expected` are the positions of the tangents that the plan is for."""
+    """`expected` are the positions of the tangents that the plan is for. `is_guess` says that none was seen."""
 
     def __init__(
-        self, plan: Plan, original: Graph, expected: frozenset[int], options: Options, *, has_data: bool = True
+        self, plan: Plan, original: Graph, expected: frozenset[int], options: Options, *, has_data: bool, is_guess: bool
     ) -> None:
+        self.has_data = has_data
+        self.addable: list[int] = []
+        # A wrong guess is corrected at the next forward. Until then, backward should not lose what the plan saves.
+        self._stays_lean = is_guess and has_data and plan.estimate.working < _WORTH_KEEPING * plan.before.working
         self._runnable: Callable[..., Runnable] = runnable if has_data else hollow
         self.plan, self.expected, self._original, self._options = plan, expected, original, options
         self._has_arena = has_data and isinstance(plan, PlacedPlan)
@@ -58,7 +64,7 @@ class Runner:
         # The position of the deferred tangent, which backward checks for being finite. Not on a GPU, where reading it
         # would wait for the device.
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
-        self._undeferred: dict[tuple[int, ...], Runnable | None] = {}
+        self._lean: dict[Any, Runnable | None] = {}
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
         self._forward = self._runnable(_verified(self.halves.forward, original), options, is_step=True)
         self._promised, self._tangents = cut.args, cut.values
@@ -102,9 +108,11 @@ class Runner:
                 raise modified(
                     "an input, from which forward must be repeated for an output that got no gradient so far"
                 )
+            if self._stays_lean and (run := self._lean_backward(present, sizes)):
+                return run(saved, sizes)
             accumulators = {}
         elif self._scale is not None and not math.isfinite(tangents[self._scale].item()):
-            if is_intact and (run := self._without_deferring(sizes)):
+            if is_intact and (run := self._lean_backward(present, sizes)):
                 return run(saved, sizes)
             warn_once("not finite", _INEXACT)
         if kept and present == self.expected:
@@ -138,12 +146,13 @@ class Runner:
             graph = _verified(adding_into(graph, added), self._original)
         return self._runnable(graph, self._options, () if kept else self.halves.owned)
 
-    def _without_deferring(self, sizes: Sizes) -> Runnable | None:
-        if self.halves.reserve and (key := tuple(sizes.values())) not in self._undeferred:
+    def _lean_backward(self, present: frozenset[int], sizes: Sizes) -> Runnable | None:
+        key = present, *sizes.values()
+        if self.halves.reserve and key not in self._lean:
             with undisturbed():
-                graph = self._unrewritten_backward(self.expected, sizes)
-                self._undeferred[key] = undeferred(graph, self._original, self._options)
-        return self._undeferred.get(tuple(sizes.values()))
+                graph = self._unrewritten_backward(present, sizes)
+                self._lean[key] = lean_backward(graph, self._original, self._options)
+        return self._lean.get(key)
 
     def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
         assert self.halves.reserve

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 
 from lowtide.graph.intrinsics import Loop
@@ -35,6 +36,13 @@ class Folding:
         return self._sources[graph.stacks]
 
 
+Folder = Callable[[Graph, Options], list[Folding]]
+
+
+def unfolded_only(graph: Graph, _: Options) -> list[Folding]:
+    return [Folding(graph, None)]
+
+
 def foldings(graph: Graph, options: Options) -> list[Folding]:
     """The foldings to search. Under a budget, that includes one whose body joins neighbouring layers.
 
@@ -47,8 +55,11 @@ def foldings(graph: Graph, options: Options) -> list[Folding]:
 
 def loops_only_outside_layers(graph: Graph) -> bool:
     """Whether a folded graph has loops, and none of them is in a body."""
-    loops = [op for op in graph.ops if isinstance(op.target, Loop)]
-    return bool(graph.stacks and loops) and runs_of(graph).stack_of.keys().isdisjoint(loops)
+    return bool(graph.stacks) and any(isinstance(op.target, Loop) for op in graph.ops) and has_no_loop_in_a_layer(graph)
+
+
+def has_no_loop_in_a_layer(graph: Graph) -> bool:
+    return not any(isinstance(op.target, Loop) for op in runs_of(graph).stack_of)
 
 
 def is_one_chain(graph: Graph) -> bool:

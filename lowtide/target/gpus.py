@@ -15,6 +15,7 @@ class Gpu:
     threads_per_processor: int
     bandwidth: float  # the data sheet's, in bytes per second
     cache: int
+    memory: int = 79 << 30
 
 
 H100 = Gpu((9, 0), 132, 2048, 3.352e12, 50 << 20)
@@ -37,4 +38,5 @@ def _card(index: int) -> Gpu:
         card.max_threads_per_multi_processor,
         transfers * card.memory_bus_width / 8 or H100.bandwidth,  # an integrated GPU reports none
         card.L2_cache_size,
+        card.total_memory,
     )

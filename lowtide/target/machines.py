@@ -35,6 +35,10 @@ class Machine:
     # A CPU's matmul wakes its threads, and copies its operands into tiles.
     heavy_launch: float = 0.0
     heavy_traffic: float = 1.0
+    # Its convolution also looks up a kernel, and reorders the weight.
+    convolution_launch: float = 0.0
+    # Bytes per second to the host: over PCIe 4, or from a CPU into a file's pages.
+    link: float = 20e9
 
     def flops(self, dtype: torch.dtype | None) -> float:
         if dtype is torch.bfloat16:
@@ -44,7 +48,8 @@ class Machine:
 
 CPU = Machine(
     130e9, 130e9, 130e9, 25e9, 5e-6, 1.25e-6, 30e-6, 1.5e-11, 2.5e-10, 6 << 20,
-    mapped_above=32 << 20, mapping_bandwidth=4e9, heavy_launch=20e-6, heavy_traffic=1.5,
+    mapped_above=32 << 20, mapping_bandwidth=4e9, heavy_launch=20e-6, heavy_traffic=1.5, link=2e9,
+    convolution_launch=170e-6,
 )  # fmt: skip
 
 

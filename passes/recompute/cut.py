@@ -74,7 +74,9 @@ class _Sources:
         return 0 if root in self.returned else self.graph.nbytes(value) + 1
 
     def repeating(self, op: Op) -> int | None:
-        can_repeat = self.is_stable(op) and all(value.dtype for value in (*op.operands, *op.values))
+        # CUDA's attention also returns its lengths, which nothing reads.
+        used = [value for value in op.values if self.graph.users[value]]
+        can_repeat = self.is_stable(op) and all(value.dtype for value in (*op.operands, op.result, *used))
         return self.price(op) if can_repeat else None
 
 

@@ -14,10 +14,13 @@ def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
     It would not if something writes its operands or results meanwhile. A whole step's updates do not count, because
     they come after backward. But an op whose result is still read after the first update is not repeated.
     """
-    inputs = set(graph.inputs)
+    # A loop's body adds into its accumulators all through backward, but forward never reads those.
+    inputs = {graph.root(value) for op in graph.ops[:boundary] for value in op.operands}.intersection(graph.inputs)
     later = enumerate(graph.ops[boundary:], boundary)
     end = next((index for index, op in later if inputs.intersection(map(graph.root, op.writes))), len(graph.ops))
-    changed = (graph.written - inputs) | {graph.root(value) for op in graph.ops[:end] for value in op.writes}
+    changed = graph.written.difference(graph.inputs) | {
+        graph.root(value) for op in graph.ops[:end] for value in op.writes
+    }
     read_too_late = {graph.base(value) for op in graph.ops[end:] if not op.is_view for value in op.operands}
 
     def is_stable(op: Op) -> bool:

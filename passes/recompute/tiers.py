@@ -76,4 +76,16 @@ def _proposal(graph: Graph, boundary: int, repeated: set[Op]) -> Proposal:
     count, heavy = (sum(copies(graph, op) for op in ops) for ops in (repeated, filter(is_heavy, repeated)))
     largest = max(sorted(repeated, key=graph.position.__getitem__), key=lambda op: graph.nbytes(op.result))
     detail = f"{count} ops run again in backward, {heavy or 'none'} of them matmuls, convolutions or attention"
-    return Proposal(with_repeats(graph, boundary, repeated), [Rewrite("recompute", detail, largest.origin.source)])
+    rewrite = Rewrite("recompute", _in_layers(graph, boundary, repeated) + detail, largest.origin.source)
+    return Proposal(with_repeats(graph, boundary, repeated), [rewrite])
+
+
+def _in_layers(graph: Graph, boundary: int, repeated: set[Op]) -> str:
+    """How many layers that is, going by the matmuls of a folded one. A layer's last matmul need not run again."""
+    forward = list(filter(is_heavy, graph.ops[:boundary]))
+    body = [op for op in forward if copies(graph, op) > 1]
+    if len(graph.stacks) != 1 or not (again := len(repeated.intersection(body))):
+        return ""
+    layers = sum(copies(graph, op) for op in forward) // len(body)
+    count = min(layers, round(sum(copies(graph, op) for op in repeated.intersection(forward)) / again))
+    return f"{count} of {layers} layers are recomputed{' in part' * (again < len(body) - 1)}: "

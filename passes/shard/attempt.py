@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,11 +11,14 @@ from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
+from lowtide.passes.parts.draws import with_these_freed
+from lowtide.passes.regions import Phase
 from lowtide.passes.shard.online import with_online_sums
 from lowtide.passes.shard.opening import opened
-from lowtide.passes.shard.phases import Phase, phases_of
+from lowtide.passes.shard.phases import phases_of
+from lowtide.passes.shard.placement import place
 from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.split import Split
+from lowtide.passes.shard.split import Split, tensor_arguments
 from lowtide.policy import policy
 from lowtide.proposals import Context
 
@@ -36,6 +40,22 @@ class Attempt:
         return sum(
             graph.nbytes(value) for value in whole - gradients if value in graph.producer and region.is_wide(value)
         )
+
+    @cached_property
+    def edge(self) -> set[Value]:
+        """The computed tensors that the loops read or write row by row, which therefore exist whole."""
+        region, graph = self.region, self.region.graph
+        read = [(x, split) for phase in self.phases for op in phase.ops for x, split in region.operands(op) if split]
+        cut = [*(x for x, split in read if not region.flows(x, split)), *self._stored.intersection(region.splits)]
+        return (set(map(graph.base, cut)) & graph.producer.keys()) - set(map(graph.base, graph.returned))
+
+    @property
+    def edge_bytes(self) -> int:
+        return sum(map(self.region.graph.nbytes, self.edge))
+
+    @property
+    def repeats_too_much(self) -> bool:
+        return sum(len(phase.ops) for phase in self.phases) > policy().most_runs * len(self.region.placements)
 
     def dissolves(self, value: Value) -> bool:
         """Whether `value` would no longer exist whole."""
@@ -62,7 +82,7 @@ def can_seed(graph: Graph, value: Value) -> bool:
     return is_computed and value.dtype is not None and value.numel not in (0, 1)
 
 
-def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
+def attempt_at(graph: Graph, split: Split, context: Context, followed: float = math.inf) -> Attempt:
     """Grow a region for `split`, replacing the composite ops that block it with simpler ones.
 
     It starts from every tensor of this shape. If several layers reach the same peak, sharding one of them saves
@@ -73,13 +93,41 @@ def attempt_at(graph: Graph, split: Split, context: Context) -> Attempt:
         graph = _unshared(graph, split.shape)
     for _ in range(policy().most_openings):
         seeds = [value for value in graph.producer if value.shape == split.shape and can_seed(graph, value)]
-        region = Region(graph, seeds, split, narrow)
+        region = Region(graph, seeds, split, narrow, followed)
         graph, narrow = opened(graph, region.obstacles, context), _narrower(region)
         if graph is region.graph:
             graph = with_online_sums(region, context)
+        if graph is region.graph:
+            graph = with_these_freed(graph, region.obstacles, context)
         if graph is region.graph and narrow == region.narrow:
             break
     return Attempt(region)
+
+
+def widened(attempt: Attempt, seed: Value, context: Context) -> Attempt | None:
+    """The region grown through the mid-sized tensors at its edge, if less then exists whole."""
+    best, sizes = attempt, attempt.region.graph.sizes
+    for _ in range(policy().most_widenings):
+        region = best.region
+        if not best.edge or best.edge_bytes < policy().edge_worthwhile * seed.nbytes(sizes):
+            break
+        followed = policy().narrow * max(evaluate(value.numel, sizes) for value in best.edge)
+        wider = attempt_at(region.graph, region.split, context, followed) if followed < region.followed else best
+        is_smaller = wider.edge_bytes <= policy().widened_edge * best.edge_bytes
+        if not is_smaller or wider.stays_whole > best.stays_whole or wider.repeats_too_much:
+            break
+        best = wider
+    return None if best is attempt else best
+
+
+def splits_that_pass(attempt: Attempt) -> list[Split]:
+    """The splits that its first obstacle allows, where that sees the tensor in another shape."""
+    region = attempt.region
+    for op, value in region.obstacles.items():
+        if region.is_wide(value) and value.shape != region.split.shape and not op.is_view:
+            index = [*tensor_arguments(op), *op.values].index(value)
+            return [split for split in splits_of(value.shape) if place(op, index, split)][: policy().obstacle_splits]
+    return []
 
 
 def _unshared(graph: Graph, shape: Shape) -> Graph:

@@ -66,8 +66,7 @@ class Body:
         return self.builder.trace(torch.reshape, self._helpers[split.window], shape)
 
     def reshaped(self, shard: Value, like: Value, split: Split) -> Value:
-        result = self.with_rows(like, split, ROWS)
-        return self.builder.emit(aten.view.default, shard, list(result.shape), result=result)
+        return viewed(self.builder, shard, self.with_rows(like, split, ROWS))
 
     def with_rows(self, value: Value, split: Split, rows: Size, *, dense: bool = False) -> Value:
         """A value like `value`, with the same order of strides, but with `rows` rows along `split`."""
@@ -91,8 +90,8 @@ class Body:
             for value, how in zip(op.values, placement.results, strict=True)
         }
         op = op.but(args=args, kwargs=kwargs, results=tuple(x and results[x] for x in op.results))
-        if info(op).sized:
-            op = op.with_arguments(size=list(op.result.shape))
+        if resize := info(op).resize:
+            op = resize(op)
         self.builder.ops.append(op)
         return list(op.values)
 
@@ -124,8 +123,14 @@ class Body:
         if (value, split) not in self.shards:
             self.before.origin = value.origin
             outside = into_rows(self.before, value, split) if split else value
-            self.shards[value, split] = self._cut(outside, split.dim if split else None)
+            self.shards[value, split] = self._rows_of(outside, split) if split else self._cut(outside, None)
         return self.shards[value, split]
+
+    def _rows_of(self, outside: Value, split: Split) -> Value:
+        if split.inner == 1:
+            return self._cut(outside, split.dim)
+        shard = self._cut(viewed(self.before, outside, split.by_rows(outside, split.extent)), split.dim)
+        return viewed(self.builder, shard, outside.like(shape=split.with_rows(ROWS)))
 
     def _is_constant(self, op: Op) -> bool:
         """Whether `op` needs no operand, as `arange` does.
@@ -141,6 +146,10 @@ class Body:
         inside = shard_of(outside, dim)
         self.operands.append((outside, dim, inside))
         return inside
+
+
+def viewed(builder: Builder, value: Value, like: Value) -> Value:
+    return builder.emit(aten.view.default, value, list(like.shape), result=like)
 
 
 def shard_of(value: Value, dim: int | None) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lowtide.graph.intrinsics import CUT, Loop
+from lowtide.graph.intrinsics import CUT, ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ownership import Ownership
 from lowtide.graph.sizes import dense_strides
@@ -14,7 +14,7 @@ from lowtide.proposals import Candidate, Context, Proposal, summary
 
 def results_over_operands(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph = candidate.graph
-    loops = [op for op in graph.ops if isinstance(op.target, Loop)]
+    loops = [op for op in graph.ops if isinstance(op.target, Loop) and op.target.symbol == ROWS]
     if not loops or context.options.arena:  # an arena gives each of them a slot of its own
         return
     ownership = Ownership(graph)

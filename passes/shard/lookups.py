@@ -24,7 +24,7 @@ def place_lookup(op: Op, index: int, split: Split) -> Placement | None:
     tensors = tensor_arguments(op)
     whole = (None,) * (len(tensors) - 1)
     writes = op.name in ("index_put", "_unsafe_index_put")
-    if split.window or not (index == 0 or (writes and index == len(tensors))):
+    if split.window or split.inner != 1 or not (index == 0 or (writes and index == len(tensors))):
         return None
     if op.target is aten.gather.default and split.dims == (op.named["dim"] % tensors[0].rank,):
         return Placement((split, *whole), (Combiner.SUM,), lambda body, op, shards: _gather(body, op, shards, split))

@@ -12,7 +12,8 @@ from torch import Tensor
 from lowtide.compat.decompositions import composite_definitions
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.ir import Graph, Op
-from lowtide.graph.kinds import is_heavy, is_product
+from lowtide.graph.kinds import is_heavy, is_product, is_zeros
+from lowtide.graph.ops import info
 from lowtide.graph.simplify import escaping, without_dead_code
 from lowtide.graph.sizes import same_shape
 from lowtide.proposals import Context
@@ -29,16 +30,36 @@ def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
         stays = op.is_view and any(graph.root(value) is graph.root(op.result) for value in visible)
         # Attention and convolution would need far more memory as formulas than as single kernels.
         stays = stays or op.is_ordered or bool(op.writes) or (is_heavy(op) and not is_product(op))
-        if op.target in _definitions() and not stays and (parts := _parts(op, context)):
+        if not stays and (parts := _added_to_zeros(graph, op, context) or _parts(op, context)):
             replacements[op] = parts
     return without_dead_code(graph.replacing(replacements)) if replacements else graph
+
+
+def can_be_opened(target: Any) -> bool:
+    return target in _definitions()
+
+
+def _added_to_zeros(graph: Graph, op: Op, context: Context) -> list[Op] | None:
+    """A scatter that adds can be split along its indices once it starts from zeros."""
+    rule = info(op).split_into_zeros
+    if rule is None or not rule(op) or is_zeros(graph, op.args[0]) or not op.result.is_floating:
+        return None
+
+    def added(args: Sequence[Any]) -> Tensor:
+        return args[0] + op.target(
+            torch.zeros(args[0].shape, dtype=args[0].dtype, device=args[0].device), *args[1:], **op.kwargs
+        )
+
+    builder = context.builder(op.origin)
+    builder.define(op.result, builder.trace(added, op.args))
+    return builder.ops
 
 
 def _parts(op: Op, context: Context) -> list[Op] | None:
     def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return op.target(*args, **kwargs)
 
-    if not all(value.dtype for value in (*op.operands, *op.values)):
+    if not can_be_opened(op.target) or not all(value.dtype for value in (*op.operands, *op.values)):
         return None
     builder = context.builder(op.origin)
     # Decompose one level only. The parts may be splittable already, and opening them too would slow them down.
@@ -65,14 +86,16 @@ def _definitions() -> dict[Any, Callable[..., Any]]:
         aten.addmm.default: _addmm,
         aten.argmax.default: lambda x, dim=None, keepdim=False: _position(x, torch.amax, dim, keepdim),
         aten.argmin.default: lambda x, dim=None, keepdim=False: _position(x, torch.amin, dim, keepdim),
-        aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
-        aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
+        aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), _position(x, torch.amax, dim, keepdim)),
+        aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), _position(x, torch.amin, dim, keepdim)),
         aten.diagonal.default: _diagonal,
         aten.diagonal_copy.default: _diagonal,
         aten.diagonal_scatter.default: _diagonal_scatter,
         aten.new_zeros.default: lambda x, size, **options: _new_full(x, size, 0, **options),
         aten.new_ones.default: lambda x, size, **options: _new_full(x, size, 1, **options),
         aten.new_full.default: _new_full,
+        aten.repeat.default: _repeat,
+        aten.index_put.default: _put_where,
     }
 
 
@@ -83,6 +106,23 @@ def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dty
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return left.mm(right) + bias if beta == alpha == 1 else NotImplemented
+
+
+def _repeat(x: Tensor, counts: list[int]) -> Tensor:
+    pairs = list(zip(counts, [*[1] * (len(counts) - x.dim()), *x.shape], strict=True))
+    tiles = x.reshape([each for _, size in pairs for each in (1, size)]).expand(
+        [each for pair in pairs for each in pair]
+    )
+    return tiles.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
+
+
+def _put_where(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """`x[mask] = value`, for one value."""
+    *skipped, mask = indices
+    if mask is None or mask.dtype is not torch.bool or values.numel() != 1 or any(each is not None for each in skipped):
+        return NotImplemented
+    mask, value = mask[(..., *[None] * (x.dim() - len(skipped) - mask.dim()))], values.reshape(()).to(x.device)
+    return torch.where(mask.to(x.device), x + value if accumulate else value, x)
 
 
 def _position(x: Tensor, extreme: Callable[..., Tensor], dim: int | None, keepdim: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""In a GPU's loop body, lets the gradient of the logits overwrite the logits.
+"""In a loop's body, lets the gradient of the logits overwrite the logits.
 
 Inductor would fuse a row's reductions, its lookups and its gradient into one kernel, and such a kernel may not
 overwrite its input. So this puts a fence after the reductions, and computes the gradient after it, from the logits and

@@ -8,33 +8,22 @@ computed again.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 
-from lowtide.graph.intrinsics import CUT, FENCE
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import compares_bits
-from lowtide.graph.layers.runs import runs_of
-from lowtide.graph.order import dependences
+from lowtide.passes.regions import Phase
 from lowtide.passes.shard.region import Region
 
 
-@dataclass(frozen=True)
-class Phase:
-    """One loop: its ops, and those of their results that are needed whole afterwards."""
-
-    ops: list[Op]
-    stored: list[Value]
-
-
 def phases_of(region: Region) -> list[Phase]:
-    graph, level = region.graph, _levels(region)
+    graph, level = region.graph, region.levels()
     stored: dict[int, set[Value]] = defaultdict(set)
 
     def store(value: Value) -> None:
         if (op := graph.producer.get(base := graph.base(value))) in region.placements:
             stored[level[op]].add(base)
 
-    for value in _needed_whole(region):
+    for value in region.needed_whole():
         store(value)
     phases = []
     for number in reversed(range(max(stored, default=-1) + 1)):
@@ -58,42 +47,5 @@ def phases_of(region: Region) -> list[Phase]:
 
 def _repeats(region: Region, value: Value, reader: Op) -> bool:
     """Whether a later loop computes `value` again, instead of reading a stored copy."""
-    return region.is_wide(value) and not compares_bits(region.graph.producer[value]) and not compares_bits(reader)
-
-
-def _needed_whole(region: Region) -> list[Value]:
-    graph = region.graph
-    needed = list(graph.returned)
-    for op in graph.ops:
-        if op in region.placements:
-            needed += [value for value, split in region.operands(op) if not region.flows(value, split)]
-        elif not op.is_view:
-            needed += op.operands
-    return needed
-
-
-def _levels(region: Region) -> dict[Op, int]:
-    """For an op of the region, the first loop that it can be in. For another, how many loops must precede it."""
-    graph, needs = region.graph, dependences(region.graph)
-    level: dict[Op, int] = {}
-    floor = after_all = 0
-    stack_of, stack = runs_of(graph).stack_of, None
-    for op in graph.ops:
-        inside = op in region.placements
-        waits = (
-            {graph.producer.get(x) for x, split in region.operands(op) if not region.flows(x, split)} if inside else ()
-        )
-        level[op] = max(
-            (level[need] + (need in region.placements and (not inside or need in waits)) for need in needs[op]),
-            default=0,
-        )
-        if op.target is FENCE:
-            floor = after_all
-        elif op.target is CUT:
-            level[op] = max(level[op], after_all)
-        elif inside:
-            if stack_of.get(op) is not stack:  # one loop cannot serve both a folded body and what is around it
-                floor, stack = after_all, stack_of.get(op)
-            level[op] = max(level[op], floor)
-            after_all = max(after_all, level[op] + 1)
-    return level
+    is_large = region.is_wide(value) or (region.is_followed(value) and value not in region.from_wide)
+    return is_large and not compares_bits(region.graph.producer[value]) and not compares_bits(reader)

@@ -7,16 +7,15 @@ from weakref import WeakKeyDictionary
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import RESHAPES
+from lowtide.graph.kinds import is_reshape
 from lowtide.graph.ops import info
 from lowtide.graph.ops.record import Labels, Signature
-from lowtide.graph.sizes import Shape, product, same_size
+from lowtide.graph.sizes import Shape, Size, product, quotient, same_size
 from lowtide.passes.shard.lookups import place_lookup
 from lowtide.passes.shard.online import place_log_sum_exp
 from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
 from lowtide.passes.shard.windows import place_slice
 
-_REGROUPING = ("squeeze", "unsqueeze")
 # A cache, since candidates share most of their ops and ask the same questions about them.
 _known: WeakKeyDictionary[Op, dict[tuple[int, Split], Placement | None]] = WeakKeyDictionary()
 
@@ -32,11 +31,17 @@ def place(op: Op, index: int, split: Split) -> Placement | None:
     return known[index, split]
 
 
+def place_into_zeros(op: Op, index: int, split: Split) -> Placement | None:
+    """The same for a scatter whose first operand is known to be zeros. Each shard then gives a term of the result."""
+    signature = rule(op) if (rule := info(op).split_into_zeros) else None
+    return _place_by_signature(op, signature, index, split) if signature else None
+
+
 def _place(op: Op, index: int, split: Split) -> Placement | None:
     tensors = [*tensor_arguments(op), *op.values]
     if not isinstance(op.target, OpOverload) or op.is_ordered or op.writes or not all(x.dtype for x in tensors):
         return None
-    if op.target in RESHAPES or op.name in _REGROUPING:
+    if is_reshape(op):
         return _place_reshape(op, index, split)
     signature = rule(op) if (rule := info(op).split) else None
     placement = signature and _place_by_signature(op, signature, index, split)
@@ -88,21 +93,29 @@ def _matching(shape: Shape, labels: Sequence[Hashable], sizes: dict[Hashable, ob
         return None
     dims = tuple(map(list(labels).index, sizes))
     agree = all(same_size(shape[dim], size) for dim, size in zip(dims, sizes.values(), strict=True))
-    return Split(shape, dims, like.window) if agree else None
+    return Split(shape, dims, like.window, like.inner) if agree else None
 
 
 def _place_reshape(op: Op, index: int, split: Split) -> Placement | None:
-    """Carry a split through a reshape. Each run of adjacent split dimensions must be whole dimensions on both sides."""
+    """Carry a split through a reshape. Each run of adjacent split dimensions must be whole dimensions on both sides.
+
+    Only the last may end within a dimension, the rest of which then belongs to each row.
+    """
     other = (op.result if index == 0 else op.args[0]).shape
     edges = [product(other[:dim]) for dim in range(len(other) + 1)]
     dims: list[int] = []
+    inner: Size = 1
     for first, last in _runs(split):
-        ends = product(split.shape[:first]), product(split.shape[: last + 1])
-        start, stop = (next((d for d, edge in enumerate(edges) if same_size(edge, end)), None) for end in ends)
-        if start is None or stop is None or start >= stop:
+        begin, end = product(split.shape[:first]), product(split.shape[: last + 1])
+        end = quotient(end, split.inner) if last == split.dim else end
+        start = next((at for at, edge in enumerate(edges) if same_size(edge, begin)), None)
+        stop = next((at for at, edge in enumerate(edges) if quotient(edge, end) is not None), None)
+        if start is None or stop is None or start >= stop or quotient(end, edges[stop - 1]) is None:
+            return None
+        if (inner := quotient(edges[stop], end)) != 1 and (split.window or last != split.dim):
             return None
         dims += (dim for dim in range(start, stop) if other[dim] != 1)
-    regrouped = Split(other, tuple(dims), split.window)
+    regrouped = Split(other, tuple(dims), split.window, inner)
     source, result = (split, regrouped) if index == 0 else (regrouped, split)
     return Placement((source,), (result,), lambda body, op, shards: body.reshaped(shards[0], op.result, result))
 

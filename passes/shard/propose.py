@@ -7,17 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lowtide.compat.schemas import OWN_NAMESPACES, OpOverload
-from lowtide.graph.intrinsics import CUT, Loop, OnDemand, cut_of
+from lowtide.graph.intrinsics import PART, Loop, cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.layers.runs import bytes_in_all_layers
-from lowtide.graph.ops import info
-from lowtide.graph.sizes import evaluate
+from lowtide.graph.sizes import evaluate, is_symbolic
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
-from lowtide.passes.shard.attempt import Attempt, attempt_at, can_seed, splits_of
+from lowtide.passes.shard.attempt import Attempt, attempt_at, can_seed, splits_of, splits_that_pass, widened
 from lowtide.passes.shard.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.shard.loops import with_loops
+from lowtide.passes.shard.obstacles import explain_obstacle
 from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
 from lowtide.passes.shard.split import Combiner
 from lowtide.policy import policy
@@ -90,15 +89,19 @@ def _proposals(
         attempts.append(attempt_at(graph, split, context))
         if sum(not each.stays_whole for each in attempts) > thorough:
             break
+    if is_notable and all(each.stays_whole for each in attempts):
+        others = dict.fromkeys(split for each in attempts[:2] for split in splits_that_pass(each))
+        attempts += [attempt_at(graph, split, context) for split in others]
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(bytes_in_all_layers(graph, value) for value in kind if attempt.dissolves(value))
-        runs = sum(len(phase.ops) for phase in attempt.phases)
-        pays = freed >= policy().shard_worthwhile * peak and runs <= policy().most_runs * len(attempt.region.placements)
+        pays = freed >= policy().shard_worthwhile * peak and not attempt.repeats_too_much
         if attempt.phases and (freed > 0 if forced else pays):
             yield from _variants(attempt, seed, peak, context)
+            if is_notable and attempt is attempts[0] and (wider := widened(attempt, seed, context)):
+                yield from _variants(wider, seed, peak, context)
     if forced or (is_notable and graph.nbytes(seed) > largest_input):
-        _explain_obstacle(attempts[0], context)
+        explain_obstacle(attempts[0].region, context)
 
 
 def _unsliced(graph: Graph, seed: Value) -> Value:
@@ -117,7 +120,7 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
     region = attempt.region
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
-    if graph and len((fused := attempt_at(graph, region.split, context)).phases) < len(attempt.phases):
+    if graph and len((fused := attempt_at(graph, region.split, context, region.followed)).phases) < len(attempt.phases):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
         yield from _accumulators(fused, seed, peak, context, [deferred])
         if context.options.budget is None:
@@ -131,7 +134,10 @@ def _accumulators(
     """Propose the loops with float32 accumulators. If those take much memory, also propose plans that avoid them."""
     region, count = attempt.region, len(attempt.phases)
     along = " and ".join(map(str, region.split.dims))
-    detail = f"{seed.describe(region.graph.sizes)} is made in pieces along dimension {along}"
+    # A part's size is chosen later, so it stays a symbol.
+    known = {symbol: size for symbol, size in region.graph.sizes.items() if symbol != PART}
+    shape = tuple(size.xreplace(known) if is_symbolic(size) else size for size in region.split.shape)
+    detail = f"{seed.like(shape=shape).describe()} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.phases, context), [rewrite, *more])
     sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and Combiner.SUM in how.results]
@@ -153,24 +159,3 @@ def _accumulators(
         detail = f"{short[0].describe(region.graph.sizes)} is summed over the shards in its own type"
         rewrites = [rewrite, *more, Rewrite("short_sums", detail, short[0].origin.source)]
         yield Proposal(with_loops(region, attempt.phases, context, short, MOST_SHARDS), rewrites)
-
-
-def _explain_obstacle(attempt: Attempt, context: Context) -> None:
-    region, graph = attempt.region, attempt.region.graph
-    for op, value in region.obstacles.items():
-        tensor = value.describe(graph.sizes)
-        if (op.is_view and not graph.users[op.result]) or getattr(op.target, "namespace", "") == "lowtide":
-            continue
-        if op.target is CUT and value in op.operands:
-            context.refuse(
-                "shard", f"{tensor} is returned", value.origin, "compute the loss in the same call, and return it"
-            )
-        elif op.is_random:
-            context.refuse("shard", f"{op.name} draws random numbers for all of {tensor} at once", op.origin)
-        elif op.target is not CUT and not isinstance(op.target, (Loop, OnDemand)):
-            is_custom = isinstance(op.target, OpOverload) and op.target.namespace not in OWN_NAMESPACES
-            hint = "give it one with lowtide.describe_op" if is_custom and not info(op).split else ""
-            context.refuse("shard", f"{op.name} has no rule for a shard of {tensor}", op.origin, hint)
-        else:
-            continue
-        return

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
-from lowtide.graph.intrinsics import CUT, cut_of
+from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import is_heavy
+from lowtide.graph.kinds import is_heavy, is_zeros
+from lowtide.graph.ops import info
 from lowtide.graph.sizes import evaluate
-from lowtide.passes.shard.placement import place
-from lowtide.passes.shard.split import Placement, Split, tensor_arguments
+from lowtide.passes.regions import Placed
+from lowtide.passes.shard.placement import place, place_into_zeros
+from lowtide.passes.shard.split import Split, tensor_arguments
 
 
-class Region:
+class Region(Placed[Split]):
     """The ops to shard, found by following wide values outward from `seeds`.
 
-    `placements` says how each op runs in a loop, and `splits` how each of their results is split. A value is wide if it
-    has over `narrow` elements. `obstacles` are the ops that make or read a wide value but could not be included.
+    A value is wide if it has over `narrow` elements. Smaller ones with over `followed` elements are followed too.
+    `obstacles` are the ops that make or read such a value but could not be included.
     """
 
-    def __init__(self, graph: Graph, seeds: Sequence[Value], split: Split, narrow: float) -> None:
-        self.graph, self.narrow, self.split = graph, narrow, split
-        self.placements: dict[Op, Placement] = {}
-        self.splits: dict[Value, Split] = {}
+    def __init__(
+        self, graph: Graph, seeds: Sequence[Value], split: Split, narrow: float, followed: float = math.inf
+    ) -> None:
+        super().__init__(graph)
+        self.narrow, self.split, self.followed = narrow, split, followed
         self.obstacles: dict[Op, Value] = {}
         self._met: set[Value] = set()
-        forward = graph.ops[: graph.position[cut]] if graph.written and (cut := cut_of(graph)) else ()
-        updated_early = {graph.root(value) for op in forward for value in op.writes}
-        self._changing = updated_early | graph.written.difference(graph.inputs)
         for seed in seeds:
             self._grow(seed, split)
             if split.is_ambiguous:
@@ -39,12 +41,17 @@ class Region:
     def is_wide(self, value: Value) -> bool:
         return evaluate(value.numel, self.graph.sizes) > self.narrow
 
-    def operands(self, op: Op) -> Iterator[tuple[Value, Split | None]]:
-        return zip(tensor_arguments(op), self.placements[op].operands, strict=True)
+    def is_followed(self, value: Value) -> bool:
+        return evaluate(value.numel, self.graph.sizes) > min(self.narrow, self.followed)
 
-    def flows(self, value: Value, split: Split | None) -> bool:
-        """Whether `value` is made with this `split`, so that a reader in the same loop can take each shard directly."""
-        return split is not None and self.splits.get(value) == split
+    @cached_property
+    def from_wide(self) -> set[Value]:
+        """The values that could be computed again only by way of a wide one."""
+        found: set[Value] = set()
+        for op in (op for op in self.graph.ops if op in self.placements):
+            if any(self.is_wide(value) or value in found for value in op.operands):
+                found.update(op.values)
+        return found
 
     def _grow(self, seed: Value, split: Split) -> None:
         pending = deque([(seed, split)])
@@ -74,11 +81,11 @@ class Region:
                     pending += (self.graph.producer[value], *self.graph.users[value])
 
     def _include(self, op: Op, value: Value, split: Split) -> bool:
-        graph = self.graph
-        # In a loop the op would run at another time, so it must not touch memory that is overwritten meanwhile.
-        if any(graph.root(x) in graph.written for x in op.values) or self._changing & set(map(graph.root, op.operands)):
+        if not self.can_move(op) or any(self.graph.root(x) in self.graph.written for x in op.values):
             return False
-        placement = place(op, [*tensor_arguments(op), *op.values].index(value), split)
+        placement = place(op, index := [*tensor_arguments(op), *op.values].index(value), split)
+        if placement is None and info(op).split_into_zeros and is_zeros(self.graph, op.args[0]):
+            placement = place_into_zeros(op, index, split)
         if placement is None:
             return False
         self.placements[op] = placement
@@ -89,7 +96,7 @@ class Region:
 
     def _wide_neighbours(self, op: Op) -> Iterator[tuple[Value, Split]]:
         for value, split in (*self.operands(op), *((value, self.splits.get(value)) for value in op.values)):
-            if split is not None and split.shape == value.shape and self.is_wide(value):
+            if split is not None and split.shape == value.shape and self.is_followed(value):
                 yield value, split
 
     def _add_row_wise_links(self) -> None:

@@ -13,21 +13,29 @@ from lowtide.passes.shard.split import Split
 
 
 def into_rows(builder: Builder, value: Value, split: Split) -> Value:
-    front = tuple(range(len(split.dims)))
+    """If that takes a copy, what was broadcast along another dimension stays so."""
+    front, rank = tuple(range(len(split.dims))), len(split.shape)
+    repeated = {dim for dim, stride in enumerate(value.stride, rank - value.rank) if stride == 0} - set(split.dims)
 
     def merge(tensor: Tensor, shape: list[int], window: list[int] | None, extent: int) -> Tensor:
-        tensor = tensor.expand(shape).movedim(split.dims, front)
+        tensor = tensor.expand(shape)
+        for dim in repeated:
+            tensor = tensor.narrow(dim, 0, 1)
+        tensor = tensor.movedim(split.dims, front)
         rest = tensor.shape[len(front) :]
         if window:  # fill the missing rows from their neighbours, so that they hold valid labels and indices
             outer, length, inner, start, size = window
             nearest = (torch.arange(length, device=tensor.device) - start).clamp(0, size - 1)
             tensor = tensor.reshape(outer, size, inner, *rest).index_select(1, nearest)
-        return tensor.reshape(*[1] * front[-1], extent, *rest).movedim(front, split.dims)
+        tensor = tensor.reshape(*[1] * front[-1], extent, *rest).movedim(front, split.dims)
+        return tensor.expand([shape[dim] if dim in repeated else -1 for dim in range(rank)]) if repeated else tensor
 
     if _is_in_rows(value, split):
         return value
     window = split.window and astuple(split.window)
-    return builder.trace_once(("into", split), value, merge, split.shape, window, split.extent)
+    return builder.trace_once(
+        ("into", split), value, merge, split.shape, window, split.with_rows(split.extent)[split.dim]
+    )
 
 
 def out_of_rows(builder: Builder, value: Value, split: Split) -> Value:

@@ -14,7 +14,7 @@ import torch
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_product
-from lowtide.passes.shard.phases import Phase
+from lowtide.passes.regions import Phase
 from lowtide.passes.shard.region import Region
 from lowtide.passes.shard.split import Combiner
 from lowtide.target.devices import target_of

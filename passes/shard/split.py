@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.ops.arguments import tensor_arguments as tensor_arguments
 from lowtide.graph.ops.record import Combiner as Combiner
-from lowtide.graph.sizes import Shape, Size, product
+from lowtide.graph.sizes import Shape, Size, product, quotient
 
 if TYPE_CHECKING:
     from lowtide.passes.shard.body import Body
@@ -35,12 +35,14 @@ class Split:
     """Dimensions of a tensor that are split as one, such as batch and time. `dims` lists the outermost first.
 
     `shape` is the tensor's own, or one that it is broadcast to first. A shard keeps the tensor's rank: the last of
-    `dims` holds its rows, and the others have size 1.
+    `dims` holds its rows, and the others have size 1. One row may be `inner` indices along that dimension, as a
+    sample is where the batch has been merged with the heads.
     """
 
     shape: Shape
     dims: tuple[int, ...]
     window: Window | None = None
+    inner: Size = 1
 
     @property
     def dim(self) -> int:
@@ -49,8 +51,9 @@ class Split:
     @property
     def extent(self) -> Size:
         """The rows of the whole loop."""
-        window = self.window
-        return product((window.outer, window.length, window.inner) if window else (self.shape[d] for d in self.dims))
+        if window := self.window:
+            return product((window.outer, window.length, window.inner))
+        return quotient(product(self.shape[dim] for dim in self.dims), self.inner)
 
     @property
     def is_ambiguous(self) -> bool:
@@ -58,7 +61,14 @@ class Split:
         return any(self.shape.count(self.shape[dim]) > 1 for dim in self.dims)
 
     def with_rows(self, rows: Size) -> Shape:
-        return tuple(rows if d == self.dim else 1 if d in self.dims else size for d, size in enumerate(self.shape))
+        own = product((rows, self.inner))
+        return tuple(own if d == self.dim else 1 if d in self.dims else size for d, size in enumerate(self.shape))
+
+    def by_rows(self, value: Value, rows: Size) -> Value:
+        """A type for `value`, which has `rows` rows, with each row's `inner` indices in a dimension of their own."""
+        dim, step = self.dim, value.stride[self.dim]
+        shape = (*value.shape[:dim], rows, self.inner, *value.shape[dim + 1 :])
+        return value.like(shape=shape, stride=(*value.stride[:dim], product((step, self.inner)), *value.stride[dim:]))
 
 
 @dataclass(frozen=True)

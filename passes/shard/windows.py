@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 def place_slice(op: Op, index: int, split: Split) -> Placement | None:
-    if op.target not in (aten.slice.Tensor, aten.slice_scatter.default):
+    if op.target not in (aten.slice.Tensor, aten.slice_scatter.default) or split.inner != 1:
         return None
     whole, part = op.args[0], op.result if op.target is aten.slice.Tensor else op.args[1]
     dim, start = op.named["dim"] % whole.rank, op.named["start"] or 0

@@ -13,7 +13,7 @@ from lowtide.passes.stream.arrange import streamed
 from lowtide.passes.stream.terms import LATE, Terms, addends, is_last_addition, joins, reach
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
-from lowtide.remarks import Rewrite
+from lowtide.remarks import Edit, Rewrite
 
 
 def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -124,7 +124,7 @@ def _explain(terms: Terms, context: Context) -> None:
     mixing = [op for op in late if not op.is_view and op.name not in ("cat", "stack", "add")]
     if culprit := next(iter([op for op in mixing if not op.origin.backward] or mixing), None):
         reason = f"the {len(terms.members)} terms are coupled through {culprit.name}, so no backward can start early"
-        hint = "score each mini-batch on its own, and add the scores"
+        hint = Edit("score each mini-batch on its own, and add the scores")
         context.refuse("stream", reason, culprit.origin, hint)
     else:
         context.refuse("stream", f"the {len(terms.members)} terms wait for the gradient that backward is given")

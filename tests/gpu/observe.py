@@ -8,6 +8,8 @@ import torch
 
 import lowtide
 from golden.stepping import Stepper
+from lowtide.graph.intrinsics import Loop
+from lowtide.graph.sizes import evaluate
 from lowtide.measure.meter import MIB, working_bytes
 from tools.dry_gpu import state
 
@@ -44,6 +46,17 @@ def syncs_in(step):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(each.message) for each in caught)
+
+
+def counts_of_skipped_rows(report):
+    """How often a step waits for such a count."""
+
+    def within(graph, sizes):
+        for loop in (op.target for op in graph.ops if isinstance(op.target, Loop)):
+            rows = loop.rows_in(extent := evaluate(loop.extent, sizes))
+            yield (loop.skipped is not None) + -(-extent // rows) * sum(within(loop.body, {**sizes, loop.symbol: rows}))
+
+    return sum(sum(within(plan.graph, plan.sizes)) for plan in report.plans)
 
 
 def compiled(case, scale=SCALE, **options):

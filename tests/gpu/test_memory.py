@@ -12,7 +12,7 @@ from golden.checks import NEGLIGIBLE_BYTES
 from golden.deep import transformer
 from golden.full_size import FULL_SIZE, llama_step
 from lowtide.measure.meter import MIB
-from tests.gpu.observe import EXECUTORS, compiled, eager_usage, observed, usage_of
+from tests.gpu.observe import EXECUTORS, compiled, counts_of_skipped_rows, eager_usage, observed, usage_of
 from tests.helpers import fired
 
 # docs/gpu.md says why.
@@ -46,7 +46,7 @@ def test_golden_case(name, executor):
     (usage, report), eager = observed(case, executor=executor), eager_usage(case)
     assert_predicted(usage, report)
     # A step that offloads ends by waiting for its last transfer, so that the host can read the state.
-    assert usage.syncs <= eager.syncs + ("offload" in case.options)
+    assert usage.syncs <= eager.syncs + ("offload" in case.options) + counts_of_skipped_rows(report)
     if (name, executor) not in ABOVE_EAGER:
         assert_no_more_than(usage, eager)
 
@@ -66,6 +66,8 @@ def test_architecture(name, cudnn_if_real):
         ("contrastive_32k", None, 600),
         ("llama_1b_step", None, 8000),
         ("llama_1b_step", "min", 3600),
+        ("llama_1b_batch", "min", 3300),
+        ("llama_1b_long", "min", 4500),
     ],
 )
 def test_at_full_size(name, budget, most_mib):
@@ -74,8 +76,22 @@ def test_at_full_size(name, budget, most_mib):
     usage, report = observed(FULL_SIZE[name], budget=budget)
     assert usage.peak <= most_mib * MIB
     assert report.peak_after - report.held == pytest.approx(usage.peak, rel=0.03)
-    assert usage.syncs == 0
+    assert usage.syncs == counts_of_skipped_rows(report) <= 1
     assert not [refusal for refusal in report.refusals if refusal.rule in ("capture", "passes")]
+
+
+def test_offloaded_activations_leave_the_card_without_a_wait():
+    def with_only_the_norms_trained(scale):
+        work = FULL_SIZE["llama_1b_long"].builder(scale)
+        for weight in work.model.parameters():
+            weight.requires_grad_(weight.dim() == 1)
+        return work
+
+    options = {"budget": "min", "disable": ["skip_rows"], "offload": "activations"}
+    usage, report = observed(Case("frozen", with_only_the_norms_trained), **options)
+    assert usage.peak < 16 * 128 * MIB  # the layers' inputs alone
+    assert report.peak_after - report.held == pytest.approx(usage.peak, rel=0.03)
+    assert usage.syncs == 0
 
 
 @pytest.mark.brief
@@ -84,7 +100,7 @@ def test_a_whole_step_of_wide_layers():
     usage, report = observed(Case("llama", lambda scale: llama_step(2048, 1, 128256, 4, 2048)))
     assert "shard" in fired(report)
     assert_predicted(usage, report)
-    assert usage.syncs == 0
+    assert usage.syncs == counts_of_skipped_rows(report) == 1
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)

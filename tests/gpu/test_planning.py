@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.nn.attention import SDPBackend
 
 import lowtide
@@ -21,7 +22,8 @@ def test_the_cards_properties_give_its_data_sheet():
     expected = next((gpu for name, gpu in cards.items() if name in torch.cuda.get_device_name()), None)
     if expected is None:
         pytest.skip("no data sheet for this card")
-    assert vars(gpu_of(torch.device("cuda"))) == vars(expected) | {"bandwidth": pytest.approx(expected.bandwidth, 0.01)}
+    own = {"bandwidth": pytest.approx(expected.bandwidth, 0.01), "memory": torch.cuda.mem_get_info()[1]}
+    assert vars(gpu_of(torch.device("cuda"))) == vars(expected) | own
 
 
 def operands(device, dtype, key_heads, masked, width=64, value_width=64, keys=128):
@@ -55,3 +57,24 @@ def test_the_choice_without_a_card_is_an_h100s():
         call = *operands("cuda", dtype, key_heads, masked, width, value_width, keys), 0.0, not masked
         choice = torch._fused_sdp_choice(*call, enable_gqa=key_heads != 4)
         assert kernel_of_an_h100(*call, key_heads != 4) == SDPBackend(choice), call[0].shape
+
+
+def test_auto_fits_a_share_of_the_card_and_plans_again_for_the_optimizers_state():
+    """The weights take 128 MiB, and the logits 2 GiB."""
+    head, x = nn.Linear(1024, 32768, bias=False, device="cuda"), torch.randn(16384, 1024, device="cuda")
+    optimizer = torch.optim.Adam(head.parameters(), fused=True)
+    loss_of = lowtide.apply_passes(lambda x: head(x).logsumexp(-1).mean(), budget="auto", executor="aten", strict=True)
+    torch.cuda.empty_cache()
+    allowed, peaks = torch.cuda.memory_reserved() + (1200 << 20), []
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            head(x)
+        for _ in range(3):
+            loss_of(x).backward()
+            peaks.append(lowtide.explain().plans[0].estimate.peak)
+            optimizer.step()
+            optimizer.zero_grad()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert peaks[0] > peaks[1] == peaks[2]

@@ -13,6 +13,7 @@ from tools.fuzz.generate import generate
 from tools.fuzz.program import Program
 
 _MOST_DRAFTS = 200
+_IN_PARTS_FROM = 7  # a seed's last digit
 
 
 def run_seed(seed: int, executor: str = "aten", brief: bool = False, device: str = "cpu") -> tuple[Program, Outcome]:
@@ -21,7 +22,7 @@ def run_seed(seed: int, executor: str = "aten", brief: bool = False, device: str
     for _ in range(_MOST_DRAFTS):
         torch.manual_seed(seed)
         with suppress(InvalidProgramError):
-            program = replace(generate(rng, executor), device=device)
+            program = replace(generate(rng, executor, in_parts=seed % 10 >= _IN_PARTS_FROM), device=device)
             first = program.calls[0]
             program = replace(program, calls=(replace(first, rows=first.rows[:2]),)) if brief else program
             return program, check(program)

@@ -7,7 +7,8 @@ import linecache
 import math
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -20,7 +21,9 @@ from lowtide.compat.dynamo_graphs import storage_of
 from lowtide.execute.intrinsics import random_state
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import named_leaves, snapshot, training_state
+from lowtide.policy import changed_policy
 from lowtide.runtime.recording import recording
+from tools.fuzz.forcing import forcing_layer_loops, forcing_mask_runs, forcing_parts
 from tools.fuzz.program import Call, Program
 
 # Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.
@@ -62,9 +65,9 @@ def check(program: Program) -> Outcome:
     torch.compiler.reset()
     try:
         run = _Run(program, dtype, lambda target: lowtide.apply_passes(target, strict=True, **program.options))
-        with recording() as recorded:
+        with recording() as recorded, _forced(program.parts):
             actual = run.results()
-        rules = frozenset(rewrite.rule for plan, _ in recorded.runs for rewrite in plan.rewrites)
+        rules = frozenset(rewrite.rule for run in recorded.runs for rewrite in run.runner.plan.rewrites)
     except Exception as error:
         return Outcome(f"raises {type(error).__name__}", f"{error}\n{traceback.format_exc()}")
     # Under a handler, a graph's own failure is only a warning, even with `strict`.
@@ -77,6 +80,17 @@ def check(program: Program) -> Outcome:
         if reason := _difference(actual.get(name), eager.get(name), reference.get(name)):
             return Outcome("differs from eager", f"{name}: {reason}", rules)
     return Outcome(rules=rules)
+
+
+@contextmanager
+def _forced(parts: int | str | None) -> Iterator[None]:
+    if parts is None:
+        with changed_policy(restructured_bytes=1, dwarfing=1.5):
+            yield
+        return
+    forcing = forcing_parts(parts) if isinstance(parts, int) else forcing_layer_loops()
+    with forcing, forcing_mask_runs(), changed_policy(smallest_stashed=64, clearly_more=1):
+        yield
 
 
 class _Run:

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tools.fuzz.program import STEPS, TOTALS, WHOLE_STEP, Call, Line, Program
+from tools.fuzz.program import LAYER_LOOPS, STEPS, TOTALS, WHOLE_STEP, Call, Line, Program
+from tools.fuzz.stacks import stack
 from tools.fuzz.steps import CLIP, OPTIMIZERS, SCHEDULES, whole_step
 
 # Lines are tried at prime sizes, so that any size tells which symbols it is made of.
@@ -72,6 +73,10 @@ class Draft:
         if self.chance(0.1):  # both get the same gradient
             return f"({self._new_weight(dims)} {self.one('+', '+', '-')} {self._new_weight(dims)})"
         return self._new_weight(dims)
+
+    def fresh(self, *shape: int) -> str:
+        """A weight that is trained, and tied to no other."""
+        return self.weight(f"nn.Parameter(torch.randn({_dims(shape)}) / 3)")
 
     def _new_weight(self, dims: str) -> str:
         frozen = ", requires_grad=False" if self.weights and self.chance(0.15) else ""
@@ -234,12 +239,18 @@ def _attempt(d: Draft, move: Callable[[Draft, str], str | None], operand: str) -
     return None
 
 
-def generate(rng: random.Random, executor: str) -> Program:
-    """A program that most likely runs: one that eager rejects at its real sizes is for the caller to drop."""
+def generate(rng: random.Random, executor: str, *, in_parts: bool = False) -> Program:
+    """A program that most likely runs: one that eager rejects at its real sizes is for the caller to drop.
+
+    One that is `in_parts` mostly has a stack of layers, and is checked with its batch divided.
+    """
     d = Draft(rng)
     N, B, D, H, V = _PRIMES.values()
     lead = d.one((N,), (N,), (B, N), (N, B))
     d.let(f"{d.tensor(*lead, D)} @ {d.tensor(D, H)}")
+    if in_parts and d.chance(0.7):
+        stack(d, d.values[-1], V)
+        d.values = [d.values[0], d.values[-1]]
     for _ in range(rng.randrange(4)):
         _attempt(d, d.one(*_MOVES), d.recent())
     if d.chance(0.8):  # a wide layer, which makes the rest worth sharding
@@ -258,7 +269,13 @@ def generate(rng: random.Random, executor: str) -> Program:
     rows = [d.one(2, 9, 16, 23, 40, 61)] * d.one(1, 1, 1, 1, 2, 2, 3, 4)
     rows = [rng.randrange(1, 50) for _ in rows] if d.chance(0.4) else rows
     options = {"executor": executor, "budget": d.one("min", "min", "min", None)}
-    if CLIP in statements and d.chance(0.6):  # few rows and wide weights, whose gradients are larger than their factors
+    parts = d.one(1, 2, 3, 5, LAYER_LOOPS, LAYER_LOOPS) if in_parts else None
+    if in_parts:
+        sizes, rows = sizes | {"B": d.one(1, 3, 7), "V": min(sizes["V"], 67)}, rows[:2]
+        options |= {"budget": "min"} | d.one({}, {"disable": ["shard"]}, {"offload": "activations"})
+    elif CLIP in statements and d.chance(
+        0.6
+    ):  # few rows and wide weights, whose gradients are larger than their factors
         sizes, rows, options["budget"] = sizes | {"D": 48, "H": 48}, [d.one(1, 2, 3)], "min"
     elif d.chance(0.8):
         options["shard_size"] = d.one(1, 2, 3, 4, 5, 7, 8, 16)
@@ -274,6 +291,7 @@ def generate(rng: random.Random, executor: str) -> Program:
         calls=_calls(d, tuple(rows), "\n".join(statements)),
         dtype=d.one(*["float64"] * 7, "float32", "float32", "bfloat16" if executor == "aten" else "float32"),
         options=options,
+        parts=parts,
         statements=statements,
         optimizer=d.one(*OPTIMIZERS),
         schedule=d.one(*SCHEDULES),

@@ -39,11 +39,14 @@ class Ledger:
         """How many programs ran, and in how many of them each pass fired."""
         entries, failed = self._within(seeds), self.failed(seeds)
         counts = Counter((row, each.executor) for each in entries for row in ("programs", each.step, *each.rules))
+        rules = [*RULES, "offload"]
         rows = [
             ("", *EXECUTORS),
-            *((row, *(counts[row, name] for name in EXECUTORS)) for row in ("programs", WHOLE_STEP, *RULES)),
+            *((row, *(counts[row, name] for name in EXECUTORS)) for row in ("programs", WHOLE_STEP, *rules)),
         ]
         table = [f"{row:<16}" + "".join(f"{cell:>10}" for cell in cells) for row, *cells in rows]
+        if untested := [rule for rule in rules if not any(counts[rule, name] for name in EXECUTORS)]:
+            table.append(f"untested, since they never fired: {', '.join(untested)}")
         return "\n".join([f"{len(entries)} programs, {len(failed)} failed{f': {failed}' if failed else ''}", *table])
 
     def _within(self, seeds: range) -> list[Entry]:

@@ -45,6 +45,7 @@ STEPS = {
 }
 MODEL_ALONE = tuple(STEPS)[:4]
 WHOLE_STEP = "whole step"
+LAYER_LOOPS = "each layer's"
 
 _TEMPLATE = """\
 import torch
@@ -53,7 +54,7 @@ from torch import nn
 
 {sizes}
 {calls}
-# {dtype} on {device}; lowtide on {target} with {options}
+# {dtype} on {device}; lowtide on {target} with {options}; forced parts: {parts}
 
 
 class Model(nn.Module):
@@ -122,6 +123,7 @@ class Program:
     calls: tuple[Call, ...]
     dtype: str = "float64"
     options: dict[str, Any] = field(default_factory=dict)
+    parts: int | str | None = None  # the samples in a part of the whole model, or `LAYER_LOOPS`
     device: str = "cpu"
     statements: tuple[str, ...] = ()  # of a whole step
     optimizer: str = OPTIMIZERS[0]
@@ -142,6 +144,7 @@ class Program:
             device=self.device,
             target="the model" if self.compiles_model else "step",
             options=self.options,
+            parts=self.parts,
             weights=_block(self.weights, 2),
             names=", ".join(str(line.name) for line in self.data),
             body=_block([*self.body, *ending], 3),

@@ -5,9 +5,12 @@ a thread that is inside `tracing_steps()` or `tracing_backward()`.
 """
 
 from lowtide.capture.patches import (  # noqa: F401
+    alignments,
     asserts,
     backward,
     calls,
+    checkpoints,
+    defaults,
     frames,
     lazy_outputs,
     logs,
@@ -20,6 +23,12 @@ from lowtide.capture.patches import (  # noqa: F401
     settings,
     threads,
 )
-from lowtide.capture.patches.intercept import UntraceableError, as_one_graph, tracing_backward, tracing_steps
+from lowtide.capture.patches.intercept import (
+    UntraceableError,
+    as_one_graph,
+    is_in_our_call,
+    tracing_backward,
+    tracing_steps,
+)
 
-__all__ = ["UntraceableError", "as_one_graph", "tracing_backward", "tracing_steps"]
+__all__ = ["UntraceableError", "as_one_graph", "is_in_our_call", "tracing_backward", "tracing_steps"]

@@ -21,7 +21,8 @@ from torch._dynamo.utils import ExactWeakKeyDictionary
 from lowtide.capture.fallbacks import SkippedFrame
 from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
-from lowtide.remarks import Refusal
+from lowtide.compat.symbolic import hint_of
+from lowtide.remarks import Edit, Refusal
 
 # Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
 _skipped = ExactWeakKeyDictionary()
@@ -100,7 +101,7 @@ def _at_limit(code: Any, count: int, causes: list[str]) -> Refusal:
     cause = causes[0].partition(": ")[2].partition("\n")[0].partition("  #")[0].strip() if causes else "unknown"
     reason = f"the recompile limit is reached after {count} compilations, so calls that match none of them run eagerly"
     source = f"{short_path(code.co_filename)}:{code.co_firstlineno}" if is_the_users(code.co_filename) else ""
-    hint = "pass what keeps changing as a tensor, or read it outside the compiled code"
+    hint = Edit("pass what keeps changing as a tensor, or read it outside the compiled code")
     return Refusal("capture", f"{reason}. The last condition that failed: {cause}", source, hint)
 
 
@@ -144,5 +145,4 @@ def _activation_bytes(node: Any) -> int:
     value = node.meta.get("example_value")
     if not isinstance(value, Tensor) or value.grad_fn is None or value._is_view() or value.ndim == 0:
         return 0
-    count = value.numel()
-    return (count if isinstance(count, int) else count.node.hint or 0) * value.itemsize
+    return hint_of(value.numel()) * value.itemsize

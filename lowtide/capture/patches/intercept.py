@@ -88,6 +88,14 @@ def tracing_backward(fallbacks: Fallbacks) -> Iterator[None]:
         _thread.reach, _thread.fallbacks = outer
 
 
+def is_in_our_call() -> bool:
+    return _thread.reach > Reach.NONE
+
+
+def may_break_graph() -> bool:
+    return not _thread.is_whole
+
+
 def fallbacks() -> Fallbacks:
     """The `Fallbacks` of the innermost compiled callable that is running."""
     return _thread.fallbacks

@@ -6,6 +6,7 @@ import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,8 +19,12 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.library import _scoped_library
 from torch.multiprocessing.reductions import reduce_tensor
 
+from lowtide.capture.outside.tensor import GuardedTensor, RecordedTensor
+from lowtide.capture.patches.intercept import is_in_our_call, may_break_graph
 from lowtide.execute.on_demand import OnDemandTensor
 from lowtide.patching import Need, declare
+
+_KINDS = OnDemandTensor, RecordedTensor, GuardedTensor
 
 
 @contextmanager
@@ -44,7 +49,7 @@ def _settling_before_assigning_data() -> Iterator[None]:
 
 def _settle(objects: list[Any]) -> None:
     for each in objects:
-        if type(each) is OnDemandTensor:
+        if type(each) in _KINDS:
             each.settle()
 
 
@@ -52,10 +57,12 @@ def _as_plain_argument(builder: Any, tensor: OnDemandTensor) -> Any:
     """Dynamo gives its graph `tensor.plain` for such an argument, and does not break the graph at each use.
 
     Guards read the attribute too, even for an `isinstance`. So a tensor that the code only hands on stays opaque, and
-    so does one that crosses a graph break, where wrappers such as accelerate's look at every output.
+    so does one that crosses a graph break, where wrappers such as accelerate's look at every output. Our own
+    compiled code leaves a recorded tensor opaque too, so that it goes on recording.
     """
     output = builder.tx.output
-    if output.should_exit or (_is_past_a_graph_break() and not output.root_tx.one_graph):
+    goes_on_recording = isinstance(tensor, RecordedTensor) and is_in_our_call() and may_break_graph()
+    if output.should_exit or ((goes_on_recording or _is_past_a_graph_break()) and not output.root_tx.one_graph):
         return builder.wrap_user_defined(tensor)
     builder.install_guards(GuardBuilder.TYPE_MATCH)
     variable = VariableBuilder(builder.tx, AttrSource(builder.source, "plain"))(tensor.plain)
@@ -75,10 +82,10 @@ def _for_another_process(tensor: OnDemandTensor) -> Any:
 @contextmanager
 def _listed(handler: Any, *tables: Any) -> Iterator[None]:
     for table in tables:
-        table[OnDemandTensor] = handler
+        table.update(dict.fromkeys(_KINDS, handler))
     yield
-    for table in tables:
-        del table[OnDemandTensor]
+    for table, kind in product(tables, _KINDS):
+        del table[kind]
 
 
 declare("aten::_has_compatible_shallow_copy_type", _settling_before_assigning_data, Need.LAZY_OUTPUTS)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch._dynamo import config, utils
@@ -14,6 +17,8 @@ from lowtide.compat.threads import compiling
 
 # Each shape, mode and set of options is one compilation, and past the limit Dynamo runs the code eagerly.
 _RECOMPILE_LIMIT = 64
+# Dynamo takes some twenty frames for each call that it follows, and peft around transformers nests fifty calls.
+_RECURSION_LIMIT = 3000
 
 
 @intercepts(CatchErrorsWrapper, "__call__", Reach.BACKWARD)
@@ -22,6 +27,7 @@ def _with_settings(convert_frame: Any, *args: Any, **kwargs: Any) -> Any:
     notices = {getattr(logging.Logger, name) for name in ("warning_once", "info_once") if hasattr(logging.Logger, name)}
     with (
         compiling(),
+        _deep_recursion(),
         breaks_as_asked(),
         config.patch(
             trace_autograd_ops=True,
@@ -32,6 +38,16 @@ def _with_settings(convert_frame: Any, *args: Any, **kwargs: Any) -> Any:
         ),
     ):
         return convert_frame(*args, **kwargs)
+
+
+@contextmanager
+def _deep_recursion() -> Iterator[None]:
+    usual = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(usual, _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(usual)
 
 
 @intercepts(utils, "_get_dynamo_config_for_logging", Reach.BACKWARD)

@@ -121,13 +121,16 @@ class _Folder:
         graph, first = self.graph, given[0]
         sources = [self.place.get(graph.base(value)) for value in given]
         is_written = any(graph.root(value) in graph.written for value in given)
+        is_accumulator = is_written and all(
+            value in graph.inputs and _is_only_added_to(graph, value) for value in given
+        )
         if any(sources):
             self._carry(given, sources)
-        elif len(set(given)) == 1:
+        elif len(set(given)) == 1 and not is_accumulator:
             self.stack.shared.add(graph.base(first))
         elif self._are_private_inputs(given):
             self.stack.counterparts[first] = given
-        elif is_written and any(graph.root(value) not in graph.producer for value in given):
+        elif is_written and not is_accumulator and any(graph.root(value) not in graph.producer for value in given):
             raise EntangledError("an input that a layer reads is also written, and used outside it")
         else:
             self.picks[first] = Op(Pick(self.stack), given, {}, (self._in_body(first),), origin=first.origin)
@@ -138,6 +141,8 @@ class _Folder:
 
     def _carry(self, given: tuple[Value, ...], sources: list[tuple[int, int] | None]) -> None:
         """Each layer reads what its neighbour made, as along a residual stream."""
+        if self.graph.root(given[1]) not in self.graph.producer:  # past a port, a write to it would look dead
+            raise EntangledError("the layers write to one input in turn")
         descending = sources[0] is not None
         order = list(range(len(given)))[:: -1 if descending else 1]
         index = (sources[order[1]] or (0, 0))[1]
@@ -210,6 +215,17 @@ class _Folder:
             yield from (each for value in op.values for each in self.collects.get(value, ()) if not each.is_view)
         if has_ports:
             yield from (Op(Leave(self.stack), tuple(map(self._in_body, sent)), {}, outgoing, True), fence())
+
+
+def _is_only_added_to(graph: Graph, value: Value) -> bool:
+    """The order of such writes does not matter, so the passes need not see that layers or towers share the tensor."""
+
+    def adds(op: Op) -> bool:
+        if op.is_view or isinstance(op.target, Pick):
+            return _is_only_added_to(graph, op.result)
+        return op.name == "add_" and op.args[1] is not value and not graph.users[op.result]
+
+    return all(map(adds, graph.users[value]))
 
 
 def _path(graph: Graph, value: Value) -> Iterator[tuple[Op, Value]]:

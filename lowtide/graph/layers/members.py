@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from lowtide.graph.checks import writes_an_input
@@ -34,6 +34,9 @@ def members_of(graph: Graph, calls: Sequence[Op], starts: Sequence[int]) -> list
             layer.setdefault(op, count)
     bases = {op: [graph.base(value) for value in op.operands] for op in calls}
     homes = _homes(graph, layer, bases, count)
+    # Every step of a recurrence reads its own row of the outputs' gradient.
+    rows = Counter(op.args[0] for op in graph.ops if op.name == "select" and op.origin.backward)
+    homes |= {graph.base(value): _OUTSIDE for value, taken in rows.items() if taken >= count}
     _follow_operands(graph, calls, layer, bases, homes)
     _follow_readers(graph, calls, layer, bases)
     _follow_operands(graph, calls, layer, bases, homes)

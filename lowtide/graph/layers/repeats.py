@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from lowtide.graph.checks import writes_an_input
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy
+from lowtide.graph.ops import info
 
 # With fewer layers than this, folding saves too little to be worth the fences between them.
 FEWEST_LAYERS = 5
@@ -76,10 +77,14 @@ def layer_starts(graph: Graph, calls: Sequence[Op], colours: Colours, most_per_l
 
 
 def _longest_repeat(graph: Graph, calls: Sequence[Op], colours: Colours) -> _Repeat | None:
-    """The repeat with the most forward matmuls, or failing that the most updates."""
+    """The repeat with the most forward matmuls, or failing that the most updates, or reads of a recurrence's rows."""
     matmuls = [is_heavy(op) and not op.origin.backward for op in calls]
     updates = [bool(op.writes) and writes_an_input(graph, op) for op in calls]
-    for marks in (matmuls, updates):
+    rows = {
+        value for op in graph.ops if op.name in ("select", "unbind") and not op.origin.backward for value in op.values
+    }
+    steps = [not op.origin.backward and not rows.isdisjoint(op.operands) for op in calls]
+    for marks in (matmuls, updates, steps):
         marked = [index for index, mark in enumerate(marks) if mark]
         if len(marked) >= FEWEST_LAYERS:
             # The first and last layers have ops on both sides of their marks.
@@ -111,7 +116,10 @@ def _best_repeat(numbers: list[int], marks: list[bool]) -> _Repeat | None:
 
 
 def _narrowest_start(graph: Graph, calls: Sequence[Op], repeat: _Repeat) -> tuple[int, int]:
-    """The position in the first period where the fewest bytes pass from earlier ops to later ones, and those bytes."""
+    """The position in the first period where the fewest bytes pass from earlier ops to later ones, and those bytes.
+
+    On a tie it is the one after the largest matmul. Backward need not repeat a layer's last, and starts there.
+    """
     start, _, period = repeat
     window = calls[start : start + 3 * period]  # the middle period has both its neighbours
     made = {value: index for index, op in enumerate(window) for value in op.values}
@@ -121,7 +129,10 @@ def _narrowest_start(graph: Graph, calls: Sequence[Op], repeat: _Repeat) -> tupl
         changes[made[value] + 1] += graph.nbytes(value)
         changes[last_read[value] + 1] -= graph.nbytes(value)
     crossing = list(accumulate(changes))[period : 2 * period]
-    return start + crossing.index(min(crossing)), min(crossing)
+    work = [flops(op, graph.sizes) if (flops := info(op).flops) else 0 for op in window]
+    before = list(accumulate(work, lambda earlier, own: own or earlier, initial=0.0))[period : 2 * period]
+    best = min(range(period), key=lambda index: (crossing[index], -before[index]))
+    return start + best, crossing[best]
 
 
 def _saved_bytes(graph: Graph, calls: Sequence[Op], start: int, repeat: _Repeat) -> int:

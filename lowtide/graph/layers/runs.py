@@ -131,7 +131,7 @@ def _steps(graph: Graph, stack_of: dict[Op, Stack]) -> list[Op | Run]:
             run.calls.append(op)
             continue
         if run and is_entered and stack is None:
-            if waits or op.writes:
+            if waits or _overwrites_an_operand(graph, op, [*run.calls, *after]):
                 after.append(op)
                 late.update(op.values)
             else:
@@ -155,3 +155,10 @@ def _steps(graph: Graph, stack_of: dict[Op, Stack]) -> list[Op | Run]:
             late.update(op.values)
             is_entered &= isinstance(target, Collect)
     return steps + after
+
+
+def _overwrites_an_operand(graph: Graph, op: Op, earlier: Sequence[Op]) -> bool:
+    if not op.writes:
+        return False
+    read = (graph.root(value) for each in earlier for value in each.operands)
+    return writes_an_input(graph, op) or not set(map(graph.root, op.writes)).isdisjoint(read)

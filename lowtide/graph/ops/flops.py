@@ -11,6 +11,7 @@ from lowtide.graph.sizes import Sizes, concrete, evaluate
 
 # A backward kernel makes two or three gradients, and attention's repeats the forward too.
 _BACKWARD_PASSES = 2.5
+_CPU_KEYS, _GPU_KEYS = 512, 128
 
 
 def product(op: Op, sizes: Sizes) -> float:
@@ -19,13 +20,19 @@ def product(op: Op, sizes: Sizes) -> float:
 
 def attention(op: Op, sizes: Sizes) -> float:
     named = op.named
-    pairs = evaluate(named["query"].numel, sizes) * evaluate(named["key"].shape[-2], sizes)
-    return 4 * pairs / (2 if named.get("is_causal") else 1)
+    keys = evaluate(named["key"].shape[-2], sizes)
+    if named.get("is_causal"):  # the kernel skips only whole blocks of keys
+        keys = min(keys, (keys + (_CPU_KEYS if "for_cpu" in op.name else _GPU_KEYS)) / 2)
+    return 4 * evaluate(named["query"].numel, sizes) * keys
 
 
 def convolution(op: Op, sizes: Sizes) -> float:
     output: Value = op.named.get("grad_output", op.result)
     return 2 * evaluate(output.numel, sizes) * math.prod(concrete(op.named["weight"].shape[1:], sizes))
+
+
+def convolution_backward(op: Op, sizes: Sizes) -> float:
+    return _BACKWARD_PASSES / 2 * sum(op.named["output_mask"][:2]) * convolution(op, sizes)
 
 
 def like_a_product(op: Op, sizes: Sizes) -> float:

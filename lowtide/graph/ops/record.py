@@ -74,7 +74,8 @@ class Signature:
     A dimension may be split where it has a label; one labelled None must stay whole. If a result lacks the label, each
     shard gives a partial result, and `combiner` says how those combine. With `broadcasts`, an operand may have size 1,
     or no dimension at all, under a label. With `ignores_zeros`, rows of the combiner's neutral value, such as zeros for
-    a sum, add nothing to a partial result.
+    a sum, add nothing to a partial result. With `private_results`, a result that lacks the label is no partial result,
+    but something that only the op's own backward reads.
     """
 
     operands: Sequence[Labels]
@@ -82,6 +83,7 @@ class Signature:
     combiner: Combiner | None = None
     broadcasts: bool = False
     ignores_zeros: bool = True
+    private_results: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,10 @@ class OpInfo:
     # The groups of argument positions that it is linear in, one group at a time.
     linear: tuple[tuple[int, ...], ...] = ()
     split: Callable[[Op], Signature | None] | None = None
+    # A further rule, for a call whose first operand is zeros.
+    split_into_zeros: Callable[[Op], Signature | None] | None = None
+    # Why it has no split rule, from `whole.py`.
+    stays_whole: str = ""
     # Products and heavy ops have one. Other ops are priced by the element, and higher if they are `transcendental`.
     flops: Callable[[Op, Sizes], float] | None = None
     transcendental: bool = False
@@ -104,8 +110,8 @@ class OpInfo:
     aligned: bool = False
     # Its `out=` kernel writes straight into the tensor. Others resize it, or compute elsewhere and copy.
     direct_out: bool = False
-    # Its argument `size` is the shape of its result.
-    sized: bool = False
+    # Given a call whose tensors were split, it mends the arguments that repeat their sizes.
+    resize: Callable[[Op], Op] | None = None
     # Its result holds whatever was in memory, so two equal calls are not one.
     uninitialised: bool = False
     # It addresses its operand's storage, so it would see any change of layout.

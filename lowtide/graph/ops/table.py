@@ -16,6 +16,8 @@ from lowtide.graph.intrinsics import ADD_PRODUCT
 from lowtide.graph.ir import Intrinsic, Op
 from lowtide.graph.ops import flops, splits
 from lowtide.graph.ops.record import Combiner, Family, Kind, OpInfo, Scratch
+from lowtide.graph.ops.whole import STAYS_WHOLE
+from lowtide.graph.sizes import Sizes, concrete, evaluate
 
 ENTRIES: dict[str, OpInfo] = {}
 _USERS: dict[OpOverload, OpInfo] = {}
@@ -40,7 +42,8 @@ def _looked_up(target: OpOverload | HigherOrderOperator) -> OpInfo:
         return replace(ENTRIES.get(target.name(), _UNKNOWN), needs_compiling=True)
     if target.namespace not in OWN_NAMESPACES:  # a user's `sum` is not ATen's
         return _USERS.get(target, _UNKNOWN)
-    traits, entry = traits_of(target), ENTRIES.get(target.overloadpacket.__name__, _UNKNOWN)
+    traits, entry = traits_of(target), ENTRIES.get(name := target.overloadpacket.__name__, _UNKNOWN)
+    entry = replace(entry, stays_whole=STAYS_WHOLE.get(name, ""))
     if traits.pointwise or entry.kind is Kind.POINTWISE:  # `max` has pointwise overloads and reducing ones
         entry = replace(entry, kind=Kind.POINTWISE, split=splits.elementwise)
     pure = not (traits.ordered or traits.random or traits.written)
@@ -60,11 +63,20 @@ def _op(names: str, kind: Kind = Kind.OPAQUE, **facts: Any) -> None:
         ENTRIES[name] = OpInfo(kind, **facts)
 
 
+def _alignment_tables(op: Op, sizes: Sizes) -> int:
+    """CTC fills one table in forward and two in backward, with a row for each label and blank."""
+    scores, targets = op.named["log_probs"], op.named["targets"]
+    frames, count, _ = concrete(scores.shape, sizes)
+    longest = min(evaluate(targets.shape[-1], sizes), frames)
+    return (1 + op.name.endswith("backward")) * count * frames * (2 * longest + 1) * scores.dtype.itemsize
+
+
 # Autograd's own formulas take the gradient first, and are linear in it.
 FIRST = ((0,),)
 BOTH = ((0, 1),)
 EITHER = ((0,), (1,))
 BIAS_AND_EITHER = ((0, 1), (0, 2))
+_SIZE = splits.sized_as_result("size")
 
 # Pointwise ops. One that torch tags as such needs an entry only if there is more to say.
 _op("fill lift_fresh_copy full_like zeros_like ones_like hardswish leaky_relu floor_divide", Kind.POINTWISE)
@@ -92,49 +104,67 @@ _op(
     " erf_inv erfcx sigmoid sigmoid_ silu silu_ gelu_ softplus log_sigmoid_forward logspace log_add_exp log_sum_exp",
     transcendental=True,
 )
+_op("complex polar", split=splits.elementwise)
+_op("hardshrink_backward softshrink_backward rrelu_with_noise_backward", linear=FIRST, split=splits.elementwise)
 _op("native_dropout", scratch=Scratch.CPU_TEMPORARY)
 _op("rrelu rrelu_ rrelu_with_noise rrelu_with_noise_ rrelu_with_noise_functional", draws_inside=True)
 
 # Factories.
-_op("full zeros ones", Kind.FACTORY, split=splits.elementwise, sized=True)
+_op("full zeros ones", Kind.FACTORY, split=splits.elementwise, resize=_SIZE)
 _op("scalar_tensor iota arange new_zeros new_ones new_full", Kind.FACTORY)
-_op("empty", split=splits.elementwise, sized=True, uninitialised=True)
+_op("empty", split=splits.elementwise, resize=_SIZE, uninitialised=True)
 _op("empty_like empty_strided empty_permuted empty_quantized new_empty new_empty_strided", uninitialised=True)
 
 # Views. The sharder splits reshapes itself, since their dimensions do not correspond one to one.
-_op("alias detach", split=splits.elementwise)
-_op("expand", split=splits.elementwise, sized=True)
+_op("alias detach lift_fresh", split=splits.elementwise)
+_op("expand", split=splits.elementwise, resize=_SIZE)
 _op("permute", split=splits.permute)
 _op("t transpose", split=splits.transpose)
 _op("select unbind", split=splits.select)
 _op("slice split split_with_sizes", split=splits.along_dim)
+_op("unfold", split=splits.unfold)
+_op("view_as_real view_as_complex", split=splits.complex_parts)
 _op("as_strided as_strided_ as_strided_copy", reads_storage=True)
 
 # Ops that move elements.
 _op("cat", linear=FIRST, split=splits.along_dim, aligned=True, direct_out=True)
-_op("stack tril triu", linear=FIRST)
+_op("stack", linear=FIRST, split=splits.stack)
+_op("tril triu", linear=FIRST, split=splits.leading(2))
 _op("roll", linear=FIRST, split=splits.along_dims)
 _op("flip rev", Kind.GATHER, linear=FIRST, split=splits.along_dims)
-_op("repeat _unsafe_masked_index", Kind.GATHER, linear=FIRST)
-_op("gather", Kind.GATHER, linear=FIRST, split=splits.indexed_along_dim, aligned=True, direct_out=True)
+_op("repeat", Kind.GATHER, linear=FIRST, split=splits.repeat)
+_op("_unsafe_masked_index", Kind.GATHER, linear=FIRST)
+_op("gather", Kind.GATHER, linear=FIRST, split=splits.gather, aligned=True, direct_out=True)
 _op("index _unsafe_index", Kind.GATHER, linear=FIRST, split=splits.index)
 _op("index_select", Kind.GATHER, linear=FIRST, split=splits.index_select, direct_out=True)
 _op("embedding", Kind.GATHER, split=splits.embedding)
-_op("embedding_dense_backward", linear=FIRST, scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.PARTIAL_ROWS)
+_op(
+    "embedding_dense_backward",
+    linear=FIRST,
+    split=splits.embedding_backward,
+    scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.PARTIAL_ROWS,
+)
 _op("constant_pad_nd", Kind.GATHER, linear=((0, 2),), split=splits.pad)
 _op("slice_scatter", Kind.GATHER, linear=BOTH, split=splits.along_dim, aligned=True)
 _op("select_scatter", Kind.GATHER, linear=BOTH, split=splits.select_scatter)
 _op("diagonal_scatter", linear=BOTH)
 _op("as_strided_scatter", linear=BOTH, reads_storage=True)
-_op("scatter scatter_add", Kind.SCATTER, linear=((0, 3),), split=splits.indexed_along_dim, aligned=True)
-_op("scatter_reduce", Kind.SCATTER, split=splits.indexed_along_dim, aligned=True)
-_op("index_add", Kind.SCATTER, linear=((0, 3),), split=splits.index_update)
-_op("index_copy index_fill", split=splits.index_update)
+_ALIGNED: dict[str, Any] = {"kind": Kind.SCATTER, "split": splits.indexed_along_dim, "aligned": True}
+_op("scatter", **_ALIGNED, linear=((0, 3),))
+_op("scatter_add", **_ALIGNED, linear=((0, 3),), split_into_zeros=splits.summed_along_dim)
+_op("scatter_reduce", **_ALIGNED)
+_op("index_add", Kind.SCATTER, linear=((0, 3),), split=splits.index_update, split_into_zeros=splits.summed_along_dim)
+_op("index_copy index_fill index_reduce", split=splits.index_update)
 _op(
-    "index_put _unsafe_index_put", Kind.SCATTER, linear=((0, 2),), split=splits.index_put, scratch=Scratch.SORTED_WRITES
+    "index_put _unsafe_index_put",
+    Kind.SCATTER,
+    linear=((0, 2),),
+    split=splits.index_put,
+    split_into_zeros=splits.summed_writes,
+    scratch=Scratch.SORTED_WRITES,
 )
 _op("index_put_", Kind.SCATTER, scratch=Scratch.SORTED_WRITES)
-_op("_unsafe_masked_index_put_accumulate", Kind.SCATTER, linear=((0, 3),))
+_op("_unsafe_masked_index_put_accumulate", Kind.SCATTER, linear=((0, 3),), split_into_zeros=splits.summed_writes)
 _op("scatter_ scatter_add_ scatter_reduce_ index_add_", Kind.SCATTER)
 
 # Reductions. Those with a combiner can also be split along the dimensions that they reduce.
@@ -147,7 +177,7 @@ _op("min all", Kind.REDUCTION, split=splits.reduction(Combiner.MIN))
 _op("prod argmax argmin var var_mean linalg_vector_norm", Kind.REDUCTION, split=splits.reduction())
 _op("logsumexp", Kind.REDUCTION, split=splits.reduction(), transcendental=True, scratch=Scratch.CPU_TEMPORARY)
 _op("prepare_softmax_online", Kind.REDUCTION, transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
-_op("nansum aminmax std std_mean count_nonzero kthvalue median", split=splits.reduction())
+_op("nansum aminmax std std_mean count_nonzero kthvalue median nanmedian mode", split=splits.reduction())
 
 # Ops that work along one dimension.
 _SOFTMAX: dict[str, Any] = {"split": splits.along_dim, "transcendental": True}
@@ -171,6 +201,8 @@ _op("cummax cummin glu", split=splits.along_dim)
 _op("glu_backward", linear=FIRST, split=splits.along_dim)
 _op("sort", split=splits.along_dim, scratch=Scratch.SORTED_ROWS)
 _op("topk", split=splits.along_dim, scratch=Scratch.DIGIT_COUNTS)
+_op("_fft_r2c _fft_c2r _fft_c2c", split=splits.along_dims)
+_op("bucketize searchsorted", split=splits.among_sorted)
 
 # Norms.
 _op("native_layer_norm _fused_rms_norm", split=splits.norm, scratch=Scratch.CONTIGUOUS_OPERANDS)
@@ -181,15 +213,22 @@ _op(
     scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.PARTIAL_WEIGHT_GRADIENTS,
     contiguous_statistics=True,
 )
-_op("native_group_norm", scratch=Scratch.CONTIGUOUS_OPERANDS)
-_op("native_group_norm_backward", linear=FIRST, scratch=Scratch.CONTIGUOUS_OPERANDS)
+_GROUP_NORM: dict[str, Any] = {
+    "resize": splits.sized_as_batch,
+    "scratch": Scratch.CONTIGUOUS_OPERANDS,
+    "keeps_layouts": True,
+}
+_op("native_group_norm", **_GROUP_NORM, split=splits.samples(1, 3))
+_op("native_group_norm_backward", **_GROUP_NORM, linear=FIRST, split=splits.samples(4))
 _op(
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _batch_norm_no_update"
-    " _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional cudnn_batch_norm"
+    " _batch_norm_with_update _batch_norm_with_update_functional cudnn_batch_norm"
     " miopen_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward _batch_norm_impl_index_backward",
     family=Family.BATCH_NORM,
 )
-_op("native_batch_norm_backward", linear=FIRST, scratch=Scratch.CPU_TEMPORARY, family=Family.BATCH_NORM)
+_FROZEN: dict[str, Any] = {"family": Family.BATCH_NORM, "split": splits.frozen_batch_norm}
+_op("_native_batch_norm_legit_no_training", **_FROZEN)
+_op("native_batch_norm_backward", **_FROZEN, linear=FIRST, scratch=Scratch.CPU_TEMPORARY)
 _op("batch_norm_backward", linear=FIRST, family=Family.BATCH_NORM)
 
 # Matrix products.
@@ -198,7 +237,11 @@ _op("addmm baddbmm", Kind.PRODUCT, linear=BIAS_AND_EITHER, split=splits.matmul, 
 _op("addmm_ baddbmm_", Kind.PRODUCT, flops=flops.product)
 _op("mv", linear=EITHER, split=splits.matrix_vector)
 _op("dot", linear=EITHER)
+_op("addbmm", split=splits.summed_products)
+_op("_trilinear", split=splits.trilinear)
 _op("_euclidean_dist", split=splits.distances, scratch=Scratch.PADDED_POINTS)
+_op("_cdist_forward", split=splits.distances, scratch=Scratch.CONTIGUOUS_OPERANDS)
+_op("_cdist_backward", linear=FIRST, split=splits.distances, scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op(
     "_int_mm _grouped_mm _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _mm_plus_mm _cslt_sparse_mm"
     " _sparse_semi_structured_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm",
@@ -206,13 +249,29 @@ _op(
     flops=flops.like_a_product,
 )
 
+# Linear algebra on a batch of matrices.
+_op(
+    "linalg_inv_ex linalg_cholesky_ex cholesky cholesky_inverse _linalg_det _linalg_slogdet linalg_matrix_exp"
+    " linalg_lu linalg_lu_factor_ex lu_unpack linalg_ldl_factor_ex linalg_householder_product ormqr linalg_pinv",
+    split=splits.leading(2),
+)
+_op("cholesky_solve linalg_solve_triangular triangular_solve linalg_lu_solve linalg_ldl_solve", split=splits.solving)
+
 # Convolutions and recurrent layers.
-_op("convolution", Kind.HEAVY, flops=flops.convolution, scratch=Scratch.CONVOLUTION)
+_op(
+    "convolution",
+    Kind.HEAVY,
+    linear=((0, 2), (1, 2)),
+    split=splits.convolution,
+    flops=flops.convolution,
+    scratch=Scratch.CONVOLUTION,
+)
 _op(
     "convolution_backward",
     Kind.HEAVY,
     linear=FIRST,
-    flops=flops.backward_of(flops.convolution),
+    split=splits.samples(2),
+    flops=flops.convolution_backward,
     scratch=Scratch.CONVOLUTION,
 )
 _op(
@@ -241,14 +300,17 @@ _op(
 _ATTENTION: dict[str, Any] = {"kind": Kind.HEAVY, "family": Family.ATTENTION, "draws_inside": True}
 _FORWARD: dict[str, Any] = _ATTENTION | {"flops": flops.attention}
 _BACKWARD: dict[str, Any] = _ATTENTION | {"flops": flops.backward_of(flops.attention), "linear": FIRST}
-_op("_scaled_dot_product_flash_attention_for_cpu", **_FORWARD, scratch=Scratch.CPU_ATTENTION)
-_op("_scaled_dot_product_flash_attention_for_cpu_backward", **_BACKWARD, scratch=Scratch.CPU_ATTENTION)
-_op("_scaled_dot_product_efficient_attention", **_FORWARD, scratch=Scratch.EFFICIENT_ATTENTION)
-_op("_scaled_dot_product_efficient_attention_backward", **_BACKWARD, scratch=Scratch.EFFICIENT_ATTENTION_BACKWARD)
-_op("_scaled_dot_product_flash_attention_backward", **_BACKWARD, scratch=Scratch.FLASH_ATTENTION_BACKWARD)
-_op("_scaled_dot_product_cudnn_attention_backward", **_BACKWARD, scratch=Scratch.CUDNN_ATTENTION_BACKWARD)
+_FUSED_FORWARD: dict[str, Any] = _FORWARD | {"split": splits.attention}
+_FUSED_BACKWARD: dict[str, Any] = _BACKWARD | {"split": splits.attention}
+_op("_scaled_dot_product_flash_attention_for_cpu", **_FUSED_FORWARD, scratch=Scratch.CPU_ATTENTION)
+_op("_scaled_dot_product_flash_attention_for_cpu_backward", **_FUSED_BACKWARD, scratch=Scratch.CPU_ATTENTION)
+_op("_scaled_dot_product_efficient_attention", **_FUSED_FORWARD, scratch=Scratch.EFFICIENT_ATTENTION)
+_op("_scaled_dot_product_efficient_attention_backward", **_FUSED_BACKWARD, scratch=Scratch.EFFICIENT_ATTENTION_BACKWARD)
+_op("_scaled_dot_product_flash_attention_backward", **_FUSED_BACKWARD, scratch=Scratch.FLASH_ATTENTION_BACKWARD)
+_op("_scaled_dot_product_cudnn_attention_backward", **_FUSED_BACKWARD, scratch=Scratch.CUDNN_ATTENTION_BACKWARD)
+_op("_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention", **_FUSED_FORWARD)
 _op(
-    "_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention _scaled_dot_product_attention_math_for_mps"
+    "_scaled_dot_product_attention_math_for_mps"
     " _scaled_dot_product_fused_attention_overrideable _flash_attention_forward _efficient_attention_forward"
     " _cudnn_attention_forward _native_multi_head_attention _flash_attention_forward_no_dropout_inplace"
     " scaled_dot_product_attention _scaled_dot_product_attention_math",
@@ -272,22 +334,33 @@ for _name in (
     *("_upsample_nearest_exact2d", "_upsample_nearest_exact3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
     "_upsample_lanczos2d_aa",
 ):
-    _op(_name, scratch=Scratch.CONTIGUOUS_IMAGES)
-    _op(f"{_name}_backward", linear=FIRST, scratch=Scratch.CONTIGUOUS_IMAGES)
+    _rule = None if _name.startswith("fractional") else splits.images  # its random samples have a batch of their own
+    _resize = splits.sized_as_result("input_size") if "upsample" in _name else None
+    _op(_name, split=_rule, scratch=Scratch.CONTIGUOUS_IMAGES)
+    _op(f"{_name}_backward", linear=FIRST, split=_rule, resize=_resize, scratch=Scratch.CONTIGUOUS_IMAGES)
+_op("grid_sampler_2d grid_sampler_3d", split=splits.images)
+_op(
+    "grid_sampler_2d_backward grid_sampler_3d_backward replication_pad1d_backward replication_pad2d_backward"
+    " replication_pad3d_backward",
+    linear=FIRST,
+    split=splits.images,
+)
 _op("max_unpool2d max_unpool3d", scratch=Scratch.CONTIGUOUS_IMAGES)
-_op("_low_memory_max_pool_with_offsets", scratch=Scratch.CONTIGUOUS_IMAGES, needs_compiling=True)
-_op("_low_memory_max_pool_offsets_to_indices", Kind.GATHER, scratch=Scratch.CONTIGUOUS_IMAGES, needs_compiling=True)
+_LOW_MEMORY: dict[str, Any] = {"split": splits.images, "scratch": Scratch.CONTIGUOUS_IMAGES, "needs_compiling": True}
+_op("_low_memory_max_pool_with_offsets", **_LOW_MEMORY)
+_op("_low_memory_max_pool_offsets_to_indices", Kind.GATHER, **_LOW_MEMORY)
 
 # Losses, and the remaining derivatives.
+_op("bounded_ctc_loss", split=splits.alignments, transcendental=True, scratch=_alignment_tables)
+_op("bounded_ctc_loss_backward", linear=FIRST, split=splits.alignments, transcendental=True, scratch=_alignment_tables)
 _op("binary_cross_entropy_with_logits", transcendental=True, scratch=Scratch.GPU_TWO_TEMPORARIES)
 _op(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward huber_loss_backward smooth_l1_loss_backward"
     " soft_margin_loss_backward binary_cross_entropy_backward multi_margin_loss_backward _ctc_loss_backward"
     " multilabel_margin_loss_backward select_backward slice_backward diagonal_backward unfold_backward"
-    " masked_scatter_backward hardshrink_backward softshrink_backward rrelu_with_noise_backward _prelu_kernel_backward"
-    " reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward"
-    " replication_pad2d_backward replication_pad3d_backward grid_sampler_2d_backward grid_sampler_3d_backward"
-    " _cdist_backward _pdist_backward _embedding_bag_backward _embedding_bag_dense_backward _segment_reduce_backward"
+    " masked_scatter_backward _prelu_kernel_backward"
+    " reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward"
+    " _pdist_backward _embedding_bag_backward _embedding_bag_dense_backward _segment_reduce_backward"
     " _embedding_bag_per_sample_weights_backward _weight_norm_interface_backward _thnn_fused_gru_cell_backward",
     linear=FIRST,
 )

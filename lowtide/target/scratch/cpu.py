@@ -24,6 +24,8 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
         return sum(converted(value, op.result.dtype, sizes) for value in factors(op))
     if is_product(op):
         return sum(_one_matrix(value, sizes) for value in factors(op) if not suits_blas(value, sizes))
+    if op.name == "index_select" and op.args[1] == 1 and not op.args[0].is_dense(sizes):
+        return op.args[0].nbytes(sizes)
     if needs(op, Scratch.CONVOLUTION):
         return convolution_bytes(op, sizes)
     if needs(op, Scratch.CPU_ATTENTION):

@@ -1,0 +1,225 @@
+"""Finds a head at the end of Dynamo's graph: a call whose wide result leaves the graph without meeting a loss.
+
+The graph is cut there. What comes before is compiled, and the rest runs call by call, on recorded tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, nn
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from lowtide.capture.origins import line_of, origin_of
+from lowtide.capture.outside.memory import Record, finish_earlier_records
+from lowtide.capture.outside.programs import RULE, Site
+from lowtide.capture.outside.tensor import graph_line, start_record
+from lowtide.capture.scalars import Compiler
+from lowtide.compat.autograd import is_differentiated_as_usual, is_in_backward
+from lowtide.compat.batching import is_wrapped
+from lowtide.compat.dataless import has_data
+from lowtide.compat.dispatch import tree_leaves, tree_map
+from lowtide.compat.dynamo_graphs import (
+    ENTER_AUTOCAST,
+    EXIT_AUTOCAST,
+    SET_GRAD_ENABLED,
+    copy_node,
+    module_like,
+    storage_of,
+)
+from lowtide.compat.symbolic import hint_of
+from lowtide.options import Options
+from lowtide.patching import Need, install_patches
+from lowtide.policy import policy
+from lowtide.remarks import Rewrite, note_rewrite
+from lowtide.runtime.steps import note_weights
+
+# A record may hold a head's operands if they take no more than its result would in float32: the loss that follows
+# makes several such tensors. Later operands may take twice that.
+_BYTES_PER_ELEMENT, _ROOM_PER_ELEMENT = 4, 8
+
+
+def compile_before_head(
+    module: GraphModule, inputs: Sequence[Any], options: Options, compiler: Compiler
+) -> Callable[..., Any]:
+    """Give `compiler` the graph up to its head, or all of it if it has none. The result has the whole's signature."""
+    nodes = list(module.graph.nodes)
+    tensors = [each for each in inputs if isinstance(each, Tensor)]
+    if not options.allows(RULE) or not all(map(has_data, tensors)) or not (heads := _heads(nodes, inputs)):
+        return compiler(module, list(inputs))
+    start = nodes.index(heads[0])
+    before, after = nodes[:start], nodes[start:]
+    crossing = [
+        node for node in _crossing(before, after) if node.op != "placeholder" and node.target is not ENTER_AUTOCAST
+    ]
+    run = compiler(module_like(module, _graph_of(before, after, crossing)), list(inputs)) if _computes(before) else None
+    site = Site(options, origin_of(heads[0]).source)
+    rest = _rest_of(nodes, after, crossing, heads)
+    return partial(_run, run, rest, site)
+
+
+def _heads(nodes: list[Node], inputs: Sequence[Any]) -> list[Node]:
+    """The earliest call that the graph can be cut at, and the heads after it."""
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    weights = {node for node, given in zip(placeholders, inputs, strict=True) if isinstance(given, nn.Parameter)}
+    for node in nodes:
+        sources = [each for each in node.all_input_nodes if isinstance(_value(each), Tensor)]
+        weights |= {node} if sources and weights.issuperset(sources) else set()
+    last = takewhile(lambda node: not _is_in_a_transform(node), reversed(nodes[-policy().calls_after_head - 2 :]))
+    candidates = [node for node in last if _is_head(node, weights)][::-1]
+    for at, first in enumerate(candidates):
+        start = nodes.index(first)
+        if _only_returns(nodes[start:], candidates[at:]) and all(
+            map(_can_cross, _crossing(nodes[:start], nodes[start:]))
+        ):
+            return candidates[at:]
+    return []
+
+
+def _is_in_a_transform(node: Node) -> bool:
+    """A graph cannot be cut inside `vmap` or `grad`."""
+    return any(is_wrapped(_value(each)) for each in (node, *node.all_input_nodes))
+
+
+def _is_head(node: Node, weights: Collection[Node]) -> bool:
+    result, operands = _value(node), {each: _value(each) for each in node.all_input_nodes}
+    operands = {each: value for each, value in operands.items() if isinstance(value, Tensor)}
+    computed = [value for each, value in operands.items() if each not in weights]
+    if not node.op.startswith("call") or not isinstance(result, Tensor) or not result.is_floating_point():
+        return False
+    if not any(value.is_floating_point() for value in computed) or storage_of(result) in map(
+        storage_of, operands.values()
+    ):
+        return False
+    is_widening = _elements(result) > policy().head_widening * max(map(_elements, computed))
+    # Sizes that change are judged again at each call.
+    return is_widening and (
+        not isinstance(result.numel(), int) or _is_worth(_elements(result), list(operands.values()))
+    )
+
+
+def _is_worth(elements: int, operands: Sequence[Tensor]) -> bool:
+    held = sum(_elements(operand) * operand.itemsize for operand in operands)
+    return _BYTES_PER_ELEMENT * elements >= max(held, policy().on_demand_bytes)
+
+
+def _only_returns(after: Sequence[Node], heads: Sequence[Node]) -> bool:
+    """Whether the heads' results stay wide until they are returned, and all else that follows is light."""
+    wide, least = set(heads), min(_elements(_value(head)) for head in heads)
+    for node in after[:-1]:
+        value = _value(node)
+        if node in heads or value is None or isinstance(value, (SymInt, torch.Size, int)):
+            continue
+        if not isinstance(value, Tensor):
+            return False
+        is_wide = _elements(value) > least / policy().head_widening
+        if is_wide == wide.isdisjoint(node.all_input_nodes):
+            return False
+        wide |= {node} if is_wide else set()
+    return not wide.isdisjoint(after[-1].all_input_nodes)
+
+
+def _crossing(before: Sequence[Node], after: Sequence[Node]) -> list[Node]:
+    read = {source for node in after for source in node.all_input_nodes}
+    return [node for node in before if node in read]
+
+
+def _can_cross(node: Node) -> bool:
+    return node.op == "placeholder" or node.target is ENTER_AUTOCAST or isinstance(_value(node), (Tensor, SymInt))
+
+
+def _computes(nodes: Sequence[Node]) -> bool:
+    return any(node.op != "placeholder" for node in nodes)
+
+
+def _graph_of(before: Sequence[Node], after: Sequence[Node], crossing: Sequence[Node]) -> Graph:
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in [*before, *(node for node in after if node.target is EXIT_AUTOCAST and node.args[0] in before)]:
+        copies[node] = copy_node(graph, node, copies.__getitem__)
+    if _grad_switches(before):
+        graph.call_function(SET_GRAD_ENABLED, (torch.is_grad_enabled(),))
+    graph.output(tuple(copies[node] for node in crossing))
+    return graph
+
+
+def _grad_switches(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in nodes if node.target is SET_GRAD_ENABLED]
+
+
+def _rest_of(
+    nodes: Sequence[Node], after: Sequence[Node], crossing: Sequence[Node], heads: Sequence[Node]
+) -> GraphModule:
+    """It takes the whole graph's inputs, and then the first part's results."""
+    graph = Graph()
+    given = [*(node for node in nodes if node.op == "placeholder"), *crossing]
+    copies = {node: graph.placeholder(node.name) for node in given}
+    contexts = [node for node in _crossing(nodes[: -len(after)], after) if node.target is ENTER_AUTOCAST]
+    for node in [*contexts, *_grad_switches(nodes[: -len(after)])[-1:], *after]:
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        copy.type, copy.meta = None, {"line": line_of(node), "is_head": node in heads}
+    return GraphModule(nn.Module(), graph)
+
+
+def _run(compiled: Callable[..., Any] | None, rest: GraphModule, site: Site, *args: Any) -> Any:
+    finish_earlier_records()
+    return _Recorder(rest, site).run(*args, *(compiled(*args) if compiled else ()), enable_io_processing=False)
+
+
+class _Recorder(Interpreter):
+    def __init__(self, module: GraphModule, site: Site) -> None:
+        super().__init__(module)
+        self.site, self.extra_traceback = site, False
+
+    def run_node(self, node: Node) -> Any:
+        token = graph_line.set(node.meta.get("line"))
+        try:
+            return self._run_head(node) if node.meta.get("is_head") else super().run_node(node)
+        finally:
+            graph_line.reset(token)
+
+    def _run_head(self, node: Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+
+        def head(*args: Any, **kwargs: Any) -> Any:
+            return getattr(self, node.op)(node.target, args, kwargs)
+
+        is_plain = all(type(operand) in (Tensor, nn.Parameter) for operand in operands)
+        if not is_plain or is_in_backward() or not is_differentiated_as_usual():
+            return head(*args, **kwargs)
+        elements = _foreseen_elements(head, args, kwargs)
+        if not _is_worth(elements, operands):
+            return head(*args, **kwargs)
+        install_patches(Need.LAZY_OUTPUTS)
+        result = start_record(Record(self.site, _ROOM_PER_ELEMENT * elements), head, args, kwargs)
+        detail = f"the output {list(result.shape)} records what is done to it, and the record is compiled"
+        note_weights(operands)
+        note_rewrite(Rewrite(RULE, detail, self.site.source))
+        return result
+
+
+def _foreseen_elements(head: Callable[..., Any], args: Any, kwargs: Any) -> int:
+    """0 if the head cannot run without data. Under autocast its operands' types may differ, so all become one."""
+
+    def like(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        return torch.empty(leaf.shape, dtype=torch.float32 if leaf.is_floating_point() else leaf.dtype, device="meta")
+
+    args, kwargs = tree_map(like, (args, kwargs))
+    try:
+        return head(*args, **kwargs).numel()
+    except (RuntimeError, NotImplementedError):
+        return 0
+
+
+def _value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _elements(tensor: Tensor) -> int:
+    return hint_of(tensor.numel())

@@ -1,0 +1,61 @@
+"""Cuts a loop's tensors into the shards that its body takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.dataless import has_data
+from lowtide.graph.intrinsics import GATHERED_SHARE
+
+# Copying the other rows together costs more than running this share of them.
+_FEWEST_SKIPPED = 1 / 16
+_FEWEST_ROWS = 32
+
+
+def shards_of(
+    tensors: Sequence[Any],
+    dims: Sequence[int | None],
+    extent: int,
+    rows: int,
+    first: int,
+    skipped: int | None,
+    filled: Sequence[int],
+) -> Iterator[tuple[list[Any], int]]:
+    """The body's arguments for each shard, and its rows. `filled` are the positions of the loop's results."""
+    marks = None if skipped is None else tensors[skipped]
+    if marks is not None and has_data(marks) and _FEWEST_SKIPPED * extent < (count := int(marks.sum())) <= extent:
+        yield from _gathered(tensors, dims, marks, extent - count, rows, filled)
+        return
+    for start in range(0, extent, rows):
+        count = min(rows, extent - start)
+        yield (
+            [x if dim is None else x.narrow(dim, first + start, count) for x, dim in zip(tensors, dims, strict=True)],
+            count,
+        )
+
+
+def _gathered(
+    tensors: Sequence[Any], dims: Sequence[int | None], skipped: Tensor, count: int, rows: int, filled: Sequence[int]
+) -> Iterator[tuple[list[Any], int]]:
+    kept = torch.nonzero_static(~skipped, size=count).squeeze(1)  # given the count, it need not wait for a device
+    cut = {at: dim for at, dim in enumerate(dims) if dim is not None}
+    results = {at: dim for at, dim in cut.items() if at in filled}
+    # The rows of a shard were chosen to balance its memory against a cost for each shard. That balance goes with the
+    # root of the rows in all. Shards are even, since generated code for a single row is a compilation of its own.
+    balanced = max(_FEWEST_ROWS, math.ceil(rows * math.sqrt(len(kept) / len(skipped))))
+    rows = max(1, min(balanced, int(GATHERED_SHARE * rows)))
+    for numbers in kept.tensor_split(-(-len(kept) // rows)) if len(kept) else ():
+        copies = {at: torch.empty_like(tensors[at].narrow(dim, 0, len(numbers))) for at, dim in cut.items()}
+        for at in cut.keys() - results.keys():
+            torch.index_select(tensors[at], cut[at], numbers, out=copies[at])
+        yield [copies.get(at, tensor) for at, tensor in enumerate(tensors)], len(numbers)
+        for at, dim in results.items():
+            tensors[at].index_copy_(dim, numbers, copies[at])
+        copies.clear()
+    for at, dim in results.items():  # only now, because a result may lie over an operand
+        tensors[at].masked_fill_(skipped.view(-1, *[1] * (tensors[at].dim() - dim - 1)), 0)

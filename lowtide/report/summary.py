@@ -1,0 +1,96 @@
+"""The one line that says what became of the first steps of training."""
+
+from __future__ import annotations
+
+import os
+import sys
+from weakref import WeakKeyDictionary
+
+from torch import distributed
+from torch.optim import Optimizer
+
+from lowtide.capture.module import applied
+from lowtide.compat.symbolic import undisturbed
+from lowtide.errors import survive
+from lowtide.options import Options
+from lowtide.remarks import Refusal, take_recent
+from lowtide.report.report import Report
+from lowtide.report.step import KINDS
+from lowtide.runtime import optimizers, steps
+from lowtide.units import size_text
+
+# The first step has no optimizer state, and under a budget it does not know its later graphs.
+_REPORTED_STEP = 2
+# A saving under this share of the peak is none. If what no rewrite can free is over the second, that is the reason.
+_NOTHING, _FIXED = 0.03, 0.8
+_COUNTED = ("weights", "state", "inputs", "gradients")
+# Refusals by these rules are the likeliest reasons, in this order.
+_SUSPECTS = ("record_output", "passes", "shard", "capture", "parts", "recompute", "stream")
+
+_steps_seen: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+
+
+def listen() -> None:
+    steps.listeners.append(_after_step)
+    optimizers.listeners.append(_after_update)
+
+
+def _after_step(step: steps.Step) -> None:
+    first = step.runs[0].program
+    seen = _steps_seen[first.site] = _steps_seen.get(first.site, 0) + 1
+    if seen == _REPORTED_STEP and not _is_quiet(first.options):
+        try:
+            with undisturbed():
+                _say(line_for(Report.of_training(step), first.options))
+        except Exception as error:
+            survive(error, "the summary", "Training goes on", strict=first.options.strict)
+
+
+def _after_update(optimizer: Optimizer) -> None:
+    """Says so if a module is trained, and no graph has run."""
+    if optimizers.stepped[optimizer] != _REPORTED_STEP:
+        return
+    latest = max((step.number for step in steps.training_steps()), default=-1)
+    trained = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    for module, (options, since) in list(applied.items()):
+        if latest < since and not _is_quiet(options) and not trained.isdisjoint(map(id, module.parameters())):
+            del applied[module]
+            refusals = [each for each in take_recent() if isinstance(each, Refusal) and each.rule == "capture"]
+            never = "training never called the model's forward, or that of its backbone or head"
+            why = _sentence(refusals[-1]) if refusals else never
+            _say(f"nothing was saved: {why}. Give apply_passes the function that computes the loss.")
+            return
+
+
+def line_for(report: Report, options: Options) -> str:
+    before, after = report.peak_before, report.peak_after
+    if before - after > _NOTHING * before:
+        saving = f"from {size_text(before)} without its rewrites, in {report.slowdown:.2f}x the time"
+        return f"a step's predicted peak in compiled code is {size_text(after)}, {saving}. lowtide.explain() says more."
+    return f"nothing was saved from a step's predicted peak of {size_text(after)}: {_why(report, options)}."
+
+
+def _why(report: Report, options: Options) -> str:
+    if report.meets_budget:
+        return f'it fits the budget of {size_text(report.budget or 0)}. For less, give a lower one or budget="min"'
+    live = max((moment.live for moment in report.after), key=sum, default=())
+    if (fixed := sum(n for kind, n in zip(KINDS, live, strict=False) if kind in _COUNTED)) > _FIXED * sum(live):
+        cure = 'Give apply_passes the whole step, with the update in it, or try offload="optimizer"'
+        return f"{size_text(fixed)} of it are weights, gradients, state and inputs. {cure}"
+    suspects = [each for rule in _SUSPECTS for each in report.refusals if each.rule == rule]
+    why = _sentence(suspects[0]) if suspects else "no rewrite repays its time"
+    more = 'budget="min" may spend more time' if options.budget is None else "a budget in bytes may spend any time"
+    return f"{why}. To save all the same, {more}; lowtide.explain() says more"
+
+
+def _sentence(why: Refusal) -> str:
+    return " ".join(why.reason.split()) + (why.source and f" at {why.source}") + (why.hint and f"; {why.hint}")
+
+
+def _is_quiet(options: Options) -> bool:
+    is_follower = distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0
+    return options.quiet or is_follower or os.environ.get("LOWTIDE_QUIET", "0") not in ("", "0")
+
+
+def _say(line: str) -> None:
+    print(f"lowtide: {line}", file=sys.stderr)

@@ -1,0 +1,134 @@
+"""Finds the steps of a training loop that lowtide does not see. A step is the graphs that run up to a backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide.compat.autograd import is_in_backward
+from lowtide.compat.dataless import has_data
+from lowtide.compat.symbolic import undisturbed
+from lowtide.graph.sizes import Sizes
+from lowtide.remarks import Refusal, Rewrite, is_collecting, take_recent
+from lowtide.runtime.ledger import Ledger
+from lowtide.runtime.runner import Runner
+from lowtide.runtime.storages import Input, inputs_in
+from lowtide.search.planner import Plan
+from lowtide.target.devices import Target, planning_for, target_of
+
+if TYPE_CHECKING:
+    from lowtide.runtime.program import Program
+
+# A result that is kept and never differentiated would otherwise hold its step open for ever.
+_MOST_RUNS = 4096
+_CPU = torch.device("cpu")
+
+step_numbers = count()
+
+
+@dataclass(eq=False)
+class Run:
+    """One call of a graph. `saved` gives None unless it waits for its backward."""
+
+    program: Program
+    runner: Runner
+    sizes: Sizes
+    inputs: list[Input]
+    has_data: bool
+    target: Target  # that CPU tensors stand for
+    saved: Callable[[], object] = lambda: None
+
+    @cached_property
+    def plan(self) -> Plan:
+        """With its figures for this call's sizes, and beside a graph that was never folded."""
+        with undisturbed(), planning_for(self.target):
+            return self.program.resized(self.runner.plan.written_out, self.sizes)
+
+    @property
+    def is_leanest(self) -> bool:
+        return self.program.options.budget == "min"
+
+
+@dataclass(eq=False)
+class Step:
+    """`weights` are those that its records read. `is_explained` says that a report asked for it, and not training."""
+
+    runs: list[Run] = field(default_factory=list)
+    weights: list[Input] = field(default_factory=list)
+    remarks: list[Refusal | Rewrite] = field(default_factory=list)
+    has_backward: bool = False
+    is_explained: bool = field(default_factory=is_collecting)
+    number: int = field(default_factory=step_numbers.__next__)
+    ledger: Ledger | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return self.has_backward and not self.is_explained
+
+    @property
+    def is_over(self) -> bool:
+        is_waiting = not self.has_backward and any(run.saved() for run in self.runs)
+        return len(self.runs) >= _MOST_RUNS or not (is_waiting or is_in_backward())
+
+    def ledger_for(self, program: Program) -> Ledger:
+        """A new one is told of the last step that began with the same function."""
+        if self.ledger is None:
+            earlier = (step.ledger for step in _latest_first())
+            self.ledger = Ledger(next((x for x in earlier if x and x.begins_with(program.site)), None))
+        return self.ledger
+
+    def add(self, program: Program, runner: Runner, sizes: Sizes, args: Sequence[Any]) -> Run:
+        is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
+        run = Run(program, runner, sizes, inputs_in(args, is_first=not self.runs), is_real, target_of(_CPU))
+        self.runs.append(run)
+        return run
+
+
+# Not per thread: memory is the process's, and on a GPU backward has a thread of its own. Programs own their steps, so
+# that those are freed with the model.
+_steps: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
+_current: Callable[[], Step | None] = lambda: None  # noqa: E731
+# Each is called with every step of training, once that is over.
+listeners: list[Callable[[Step], None]] = []
+
+
+def current_step() -> Step:
+    """The step that a graph which runs now belongs to."""
+    global _current
+    step = _current()
+    if step is None or step.is_over:
+        if step and step.is_training:
+            step.remarks += take_recent()
+            for listener in listeners:
+                listener(step)
+        step = Step()
+        _steps[step.number], _current = step, weakref.ref(step)
+    return step
+
+
+def note_weights(tensors: Iterable[Tensor]) -> None:
+    """These are read outside any graph, by a record."""
+    if (step := _current()) and len(step.weights) < _MOST_RUNS:
+        weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+        step.weights += inputs_in(weights, is_first=True)
+        if step.ledger:
+            step.ledger.held.note(weights)
+
+
+def training_steps() -> list[Step]:
+    """Those that are remembered, the latest first."""
+    if (step := _current()) and step.is_training:
+        step.remarks += take_recent()
+    return [step for step in _latest_first() if step.is_training]
+
+
+def _latest_first() -> list[Step]:
+    references = sorted(_steps.valuerefs(), key=lambda each: -each.key)
+    return [step for each in references if (step := each())]

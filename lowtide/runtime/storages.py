@@ -1,0 +1,51 @@
+"""The memory of a graph's inputs, described in a way that does not keep it alive."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowtide.execute.on_demand import OnDemandTensor
+
+# References to one storage are equal, and those to different storages never are, even once these are freed.
+StorageRef = weakref.ref[torch.UntypedStorage]
+
+_NO_STORAGE = torch.UntypedStorage()
+
+
+class Input(NamedTuple):
+    storage: StorageRef
+    nbytes: int
+    is_weight: bool
+    is_computed: bool  # by an earlier part of the step
+    requires_grad: bool
+
+
+def inputs_in(args: Iterable[Any], *, is_first: bool) -> list[Input]:
+    """One for each tensor. `is_first` says that no graph of the step has run yet."""
+    inputs = []
+    for tensor in (arg for arg in args if isinstance(arg, Tensor)):
+        storage, is_computed = storage_of(tensor), not (is_first or tensor.is_leaf)
+        is_weight = isinstance(tensor, nn.Parameter)
+        inputs.append(Input(reference(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
+    return inputs
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    is_dense = tensor.layout is torch.strided and not isinstance(tensor, OnDemandTensor)
+    return tensor.untyped_storage() if is_dense else _NO_STORAGE
+
+
+def storages_in(values: Iterable[Any]) -> dict[StorageRef, int]:
+    """The bytes of each."""
+    storages = (storage_of(value) for value in values if isinstance(value, Tensor))
+    return {reference(storage): storage.nbytes() for storage in storages}
+
+
+def reference(storage: torch.UntypedStorage) -> StorageRef:
+    hash(made := weakref.ref(storage))  # a dead reference can be a key only if it was hashed before
+    return made

@@ -1,0 +1,185 @@
+"""The search with the batch's parts outside and the layers inside. Each loop's body gets a search of its own."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lowtide.graph.intrinsics import PART, Loop
+from lowtide.graph.ir import Graph, Op
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.layers.runs import copies
+from lowtide.graph.layers.unfold import unfolded
+from lowtide.graph.sizes import evaluate
+from lowtide.graph.validate import validate
+from lowtide.passes.parts.axes import Axis, Unsplit
+from lowtide.passes.parts.batch import batches_of
+from lowtide.passes.parts.draws import with_free_draws
+from lowtide.passes.parts.propose import model_in_parts
+from lowtide.passes.parts.sums import add_exactly
+from lowtide.passes.recompute.baseline import partitioned
+from lowtide.policy import policy
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.remarks import Rewrite
+from lowtide.search.beam import Search
+from lowtide.search.folding import Folder, Folding
+from lowtide.search.objective import Point
+from lowtide.search.pipeline import LATE
+from lowtide.search.tuning import Form, Setting, row_counts, settings
+from lowtide.stages import Stage
+
+# No body meets this budget, so its search goes as far as it can, however slow that is.
+_UNMEETABLE = 1024
+
+
+def search_in_parts(whole: Search, pool: Sequence[Setting], fold: Folder) -> Search | None:
+    """None if the graph has no batch, or if no plan in parts could beat those in `pool`, which `whole` found."""
+    options, context = whole.options, whole.context
+    if not options.allows("parts") or options.shard_size is not None or not whole.has_branched:
+        return None
+    if not _could_win(whole, pool):
+        return None
+    if options.arena:
+        context.refuse("parts", "an arena cannot serve loops within loops", hint="arena=False may need less memory")
+        return None
+    flat = unfolded(whole.rewritten)
+    validate(flat, whole.original)
+    flat = with_free_draws(flat, context)
+    proposal = model_in_parts(flat, context)
+    return _InParts(whole, flat, proposal, fold) if proposal else None
+
+
+class _Bound(NamedTuple):
+    peak: int
+    seconds: float
+    effort: int = 0
+
+
+def _could_win(whole: Search, pool: Sequence[Setting]) -> bool:
+    """Every gradient is live throughout a loop over parts, in float32. A shallow graph is left to the sharder."""
+    graph = whole.rewritten
+    if sum(copies(graph, op) for op in graph.ops if is_heavy(op) and not op.origin.backward) < policy().fewest_matmuls:
+        return False
+    batch = next(batches_of(graph), None)
+    if batch is None:
+        return False
+    best, unrewritten = whole.objective.best(pool), whole.unrewritten.estimate
+    least = batch.bytes_of(Unsplit.SUMMED) + policy().least_part * batch.bytes_of(Axis) / batch.samples
+    bound = _Bound(unrewritten.held + int(least), unrewritten.seconds, best.effort)
+    points: list[Point] = [best, bound]
+    return whole.objective.best(points) is bound
+
+
+class _InBody(Search):
+    def late_stages(self) -> Sequence[Stage]:
+        """The additions are made before any other op writes in place."""
+        first = next(at for at, stage in enumerate(LATE) if stage.rule == "schedule")
+        return [*LATE[:first], Stage("parts", add_exactly, required=True), *LATE[first:]]
+
+    def at(self, samples: int, outer: Search) -> _InBody:
+        """The same search, judged on a part of another size."""
+        resized = copy.copy(self)
+        resized.model, resized.exact = outer.model.within(samples), outer.exact.within(samples)
+        return resized
+
+
+class _InParts(Search):
+    """Its candidates are the graph around the loops. A setting picks each loop's form."""
+
+    def __init__(self, whole: Search, original: Graph, proposal: Proposal, fold: Folder) -> None:
+        super().__init__(Folding(proposal.graph, None), whole.context, whole.exact.footprint, whole.bar)
+        self.original, self.unrewritten, self.objective = original, whole.unrewritten, whole.objective
+        self.early, self.fold = (*whole.early, *proposal.rewrites), fold
+        self.origins: dict[Candidate, _InBody] = {}
+        self.chosen: dict[Graph, Form] = {}
+
+    def conditions(self) -> list[Any]:
+        """A body is traced for some size of part, and is right for any."""
+        scopes = {search.context.scope for search in self.origins.values()}
+        found = [each.subs(PART, scope.sizes[PART]) for scope in scopes for each in scope.conditions()]
+        return [each for each in found if each.free_symbols]
+
+    def finalists(self, setting: Setting) -> list[Setting]:
+        replacements = {}
+        for op in _loops_over_parts(setting.candidate.graph):
+            form = setting.choices[op.result].form
+            assert form
+            search = self.origins[form.plan.candidate].at(form.rows, self)
+            forms = [Form(form.rows, each) for each in search.finalists(form.plan)]
+            replacements[op] = [self._with_forms(op, forms)]
+        graph = setting.candidate.graph.replacing(replacements)
+        choices = {result: choice for result, choice in setting.choices.items() if not choice.form}
+        return super().finalists(
+            replace(setting, candidate=self._candidate(graph, setting.candidate.rewrites), choices=choices)
+        )
+
+    def _finished(self, chosen: Setting) -> Candidate:
+        best = super()._finished(chosen)
+        loops = _loops_over_parts(best.graph)
+        inner = [each for op in loops for each in self.chosen[op.target.body].plan.candidate.rewrites]
+        # What a body's rewrites saved was found for a part of another size. The parts get the credit for all of it.
+        others = [*best.rewrites, *dict.fromkeys(replace(each, saved=0) for each in inner)]
+        saved = self.unrewritten.estimate.peak - best.estimate.peak - sum(each.saved for each in others)
+        parts = Rewrite("parts", "; then ".join(map(self._described, loops)), loops[0].origin.source, saved)
+        return replace(best, rewrites=(parts, *others))
+
+    def _described(self, loop: Op) -> str:
+        extent = evaluate(loop.target.extent, self.model.sizes)
+        rows, origins = loop.target.rows_in(extent), {op.origin.backward for op in loop.target.body.ops if is_heavy(op)}
+        what = "forward and backward run" if True in origins else "forward runs"
+        return f"{what} in {-(-extent // rows)} parts of {rows} sample{'s' * (rows > 1)}"
+
+    def _start(self) -> Candidate:
+        loops = _loops_over_parts(self.traced)
+        graph = self.traced.replacing({op: [self._with_forms(op, self._forms_of(op))] for op in loops})
+        validate(graph, self.original)
+        return self._candidate(partitioned(graph, self.context), self.early)
+
+    def _as_traced(self, start: Candidate) -> list[Setting]:
+        return []
+
+    def _with_forms(self, loop: Op, forms: Sequence[Form]) -> Op:
+        """The loop in its leanest form, so that the passes around it see the next largest part of the peak."""
+        self.forms |= {form.plan.graph: forms for form in forms}
+        self.chosen |= {form.plan.graph: form for form in forms}
+        leanest = min(forms, key=lambda form: form.working)
+        return loop.but(target=replace(loop.target, rows=leanest.rows, body=leanest.plan.graph))
+
+    def _forms_of(self, loop: Op) -> list[Form]:
+        """The forms that no other beats in both memory and time."""
+        body, options = loop.target.body, self.options
+        budget = _UNMEETABLE if options.has_byte_budget else options.budget
+        options = replace(options, budget=budget, disable=options.disable | {"schedule", "keep_factors"})
+        context = Context(options, self.model.within(body.sizes[PART]), refusals=self.context.refusals)
+        candidates: list[Candidate] = []
+        for folding in self.fold(body, options):
+            search = _InBody(folding, context, self.exact.footprint, self.bar)
+            front = _front((each.peak, each.seconds, each.candidate) for each in search.explore())
+            self.origins |= dict.fromkeys(front, search)
+            candidates += dict.fromkeys(front)
+        forms = [form for rows in self._part_sizes(loop) for each in candidates for form in self._resized(each, rows)]
+        return _front((x.working, self.model.looping(loop, x.rows, x.plan.seconds), x) for x in forms)
+
+    def _part_sizes(self, loop: Op) -> list[int]:
+        return sorted(row_counts(loop.target, self.model, None))
+
+    def _resized(self, candidate: Candidate, samples: int) -> Iterator[Form]:
+        model = self.model.within(samples)
+        resized = replace(candidate, estimate=model.estimate(candidate.graph))
+        self.origins[resized] = self.origins[candidate]
+        return (Form(samples, setting) for setting in settings(resized, model, None, {}))
+
+
+def _loops_over_parts(graph: Graph) -> list[Op]:
+    return [op for op in graph.ops if isinstance(op.target, Loop) and op.target.symbol == PART]
+
+
+def _front(points: Iterator[tuple[int, float, Any]]) -> list[Any]:
+    """Of (bytes, seconds, item), the items that are quicker than all with fewer bytes."""
+    front: list[tuple[float, Any]] = []
+    for _, seconds, item in sorted(points, key=lambda point: point[:2]):
+        if not front or seconds < front[-1][0]:
+            front.append((seconds, item))
+    return [item for _, item in front]

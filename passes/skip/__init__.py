@@ -1,0 +1,1 @@
+"""Lets a loop skip the rows that do not count, such as the tokens whose label is ignored."""

@@ -1,0 +1,50 @@
+"""Attention under a mask that hides exactly the later keys runs the causal kernel, and the mask is never made.
+
+When it is traced, transformers builds such a mask, of the length squared, where eager asks for the causal kernel.
+"""
+
+from __future__ import annotations
+
+import sympy
+
+from lowtide.graph.attention import mask_name
+from lowtide.graph.cached import remembered
+from lowtide.graph.elements import Elements, UnknownError
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.sizes import same_size
+from lowtide.proposals import Context
+from lowtide.rewrites.sites import Replacement, register_rewrite
+
+# float16's lowest number. torch itself gives cuDNN this for a key that a boolean mask hides.
+_HIDDEN = -65504
+
+
+@register_rewrite
+def causal(graph: Graph, op: Op, context: Context) -> Replacement | None:
+    if (name := mask_name(op)) is None or not same_size(op.named["query"].shape[-2], op.named["key"].shape[-2]):
+        return None
+    mask, known = op.named[name], _causal_masks(graph)
+    if mask not in known:
+        known[mask] = _is_causal(graph, mask)
+    if not known[mask]:
+        return None
+    detail = f"attention runs the causal kernel, without its mask of {graph.base(mask).describe(graph.sizes)}"
+    return Replacement([op.with_arguments(**{name: None, "is_causal": True})], detail)
+
+
+@remembered
+def _causal_masks(_: Graph) -> dict[Value, bool]:
+    return {}
+
+
+def _is_causal(graph: Graph, mask: Value) -> bool:
+    *others, first, gap = sympy.symbols(f"i:{mask.rank}", integer=True, nonnegative=True, cls=sympy.Dummy)
+    limits = {symbol: size - 1 for symbol, size in zip((*others, first, gap), mask.shape, strict=True)}
+    elements = Elements(graph, limits)
+    try:
+        earlier, later = (
+            elements.at(mask, (*others, *pair)) for pair in ((first + gap, first), (first, first + gap + 1))
+        )
+    except UnknownError:
+        return False
+    return bool(earlier.is_zero and later.is_number and later <= _HIDDEN)
