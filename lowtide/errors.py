@@ -5,9 +5,19 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 
+from torch import distributed
+
 
 class LowtideError(RuntimeError):
     """Something inside lowtide failed. Without `strict=True` this is a warning, and the code runs unrewritten."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self._rank = _this_rank()
+
+    def __str__(self) -> str:
+        others = "\nThe other ranks fail at their next collective, once this one exits or the group's timeout passes."
+        return self._rank + super().__str__() + others * bool(self._rank)
 
 
 class BudgetError(LowtideError):
@@ -30,7 +40,13 @@ survived: Counter[str] = Counter()
 def warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=2)
+        warnings.warn(f"lowtide: {_this_rank()}{message}", LowtideWarning, stacklevel=2)
+
+
+def _this_rank() -> str:
+    if not distributed.is_available() or not distributed.is_initialized():
+        return ""
+    return f"on rank {distributed.get_rank()} of {distributed.get_world_size()}, "
 
 
 def survive(error: Exception, what: str, instead: str, *, strict: bool) -> str:

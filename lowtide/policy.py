@@ -172,6 +172,14 @@ class Policy:
     common_updates: int = 12
     update_batch: int = 4
 
+    # A backward that hooks wait for pauses at each gradient of these bytes.
+    delivered_bytes: int = 64 << 10
+
+    # Under DDP, a weight with at most this share of all weights' bytes is updated once its bucket is reduced. Such
+    # updates run in batches of these bytes.
+    updated_in_bucket: float = 1 / 8
+    updated_together_bytes: int = 16 << 20
+
     # --- Offloading. A smaller activation is not worth a transfer.
     smallest_stashed: int = 64 << 10
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from lowtide import registrations
 from lowtide.capture.aliases import sharing_of
+from lowtide.capture.callers import callers_of_next_graph
 from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
@@ -21,7 +22,7 @@ from lowtide.capture.repeatable import repeatable
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.second_order import require_exact_second_order
 from lowtide.capture.traces import Trace, cached_trace
-from lowtide.compat.aot import DYNAMO_SIGNALS, Prepared, flatten_list_inputs, stock_inductor
+from lowtide.compat.aot import DYNAMO_SIGNALS, Convention, Prepared, flatten_list_inputs, stock_inductor
 from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
@@ -33,7 +34,7 @@ from lowtide.errors import survive, warn_once
 from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ir import Graph
 from lowtide.graph.ops import Family, info_of
 from lowtide.options import Options
 from lowtide.patching import install_patches
@@ -43,7 +44,7 @@ from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
 from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
 from lowtide.rewrites.decompositions.norms import with_whole_norms
 from lowtide.rewrites.decompositions.statistics import with_wide_statistics
-from lowtide.runtime.autograd import Lowtide
+from lowtide.runtime.autograd import Differentiable
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.program import Program
 from lowtide.search.preflight import check_traced_ops
@@ -106,15 +107,15 @@ def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     prepared = Prepared(module, inputs)
     trace = cached_trace(prepared, options.executor, partial(_trace, prepared, options.executor == "inductor"))
-    returns = trace.convention.returns if trace.convention.needs_autograd else None
+    convention, graph, returns = trace.convention, trace.joint.graph, trace.convention.graph_returns
     refusals = [*(breaks := _graph_breaks(module)), *attached_refusals(module.graph)]
-    program = Program(trace.joint, returns, options, refusals, InEager(module), has_break=bool(breaks))
-    graph = trace.joint.graph
-    run = _undoing_draws(_callable(program, partial(prepared.wrap, trace.convention)), graph)
-    if returns is None or trace.convention.merges_inputs:
+    callers = callers_of_next_graph()
+    program = Program(trace.joint, returns, options, refusals, InEager(module), callers, has_break=bool(breaks))
+    run = _undoing_draws(_callable(program, prepared, convention), graph)
+    if returns is None or convention.merges_inputs:
         return run
-    written = {at for at, value in enumerate(graph.inputs[len(prepared.lifted) :]) if value in graph.written}
-    return repeatable(run, program.in_eager, written)
+    written = convention.parts.owners([at for at, value in enumerate(graph.inputs) if value in graph.written])
+    return repeatable(run, program.in_eager, {index - len(prepared.lifted) for index in written})
 
 
 def _trace(prepared: Prepared, generates: bool) -> Trace:
@@ -124,13 +125,14 @@ def _trace(prepared: Prepared, generates: bool) -> Trace:
         if traced.obstacle:
             raise _Obstacle(traced.obstacle, convention.writes_inputs)
         copy_forward_origins(module)
-        returns = convention.returns if convention.needs_autograd else None
+        returns = convention.graph_returns
         reads = eager_reads(module, returns) if returns else None
         sharing = sharing_of(module)
         if generates:
             module = run_joint_passes(module, traced.fake_mode, patterns=not _draws(module))
+        frozen = [] if convention.merges_inputs else convention.parts.within(prepared.frozen)
         try:
-            joint = read_joint(module, returns, sharing, reads, generates=generates)
+            joint = read_joint(module, returns, sharing, reads, frozen, generates=generates)
         except UnsupportedGraphError as obstacle:
             raise _Obstacle(str(obstacle), convention.writes_inputs) from obstacle
         if all(has_data(each) for each in prepared.inputs if isinstance(each, Tensor)):
@@ -143,17 +145,20 @@ def _for_generated_code() -> dict[Any, Callable[..., Any]]:
     return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions()))) | MENDED
 
 
-def _callable(program: Program, wrap: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
+def _callable(program: Program, prepared: Prepared, convention: Convention) -> Callable[..., Any]:
+    unwrap, parts = prepared.unwrapper(convention), convention.parts
+
     def without_autograd(args: list[Any]) -> list[Any]:
-        _, run = program.prepare(args)
-        return run.runner.forward(args, run.sizes)
+        _, run = program.prepare(args, inputs := unwrap(args))
+        args.clear()
+        return parts.outputs(run.runner.forward(inputs, run.sizes))
 
     if program.returns is None:
-        return wrap(without_autograd, [])
+        return prepared.wrap(convention, without_autograd, [])
+    differentiable = Differentiable(program, convention, unwrap)
     # Detach the inputs that get no gradient. Otherwise autograd would go on into the ops that made them.
-    pairs = enumerate(zip(program.joint.graph.inputs, program.joint.graph.outputs, strict=True))
-    detached = [index for index, (value, gradient) in pairs if value.is_floating and not isinstance(gradient, Value)]
-    return wrap(lambda args: Lowtide.apply(program, *args), detached)
+    floating = parts.owners([at for at, value in enumerate(program.joint.graph.inputs) if value.is_floating])
+    return prepared.wrap(convention, differentiable, sorted(set(floating).difference(differentiable.trained)))
 
 
 def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:

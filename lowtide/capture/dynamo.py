@@ -37,7 +37,7 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
         fallbacks.check_skipped()
         try:
             with tracing_backward(fallbacks):
-                return compiled(*args, **kwargs)
+                result = compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
             if not whole and isinstance(cause, SecondOrderError) and cause.code is entry.__code__:
@@ -47,6 +47,9 @@ def compile_callable(function: Callable[..., Any], options: Options, *, whole: b
             if whole or not failed_before_running(error, patching.__file__):
                 raise
             failure = error
+        else:
+            fallbacks.after_call()
+            return result
         with running_eagerly():
             result = function(*args, **kwargs)  # if the fault is the user's, this raises it as eager does
         why = Refusal("capture", survive(failure, "tracing", "The code runs eagerly", strict=options.strict))

@@ -6,9 +6,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from lowtide.errors import BudgetError, LowtideError, warn_once
 from lowtide.options import Options
 from lowtide.remarks import Edit, Refusal, note_refusal
+from lowtide.runtime.steps import has_reached_a_loss
 from lowtide.units import size_text
 
 _MOST_FAILURES = 3
@@ -38,6 +41,7 @@ class SkippedFrame:
     source: str
     place: str
     nbytes: int
+    is_sharded: bool  # by FSDP2, whose hooks end the graph at every layer
 
     @property
     def refusal(self) -> Refusal:
@@ -54,6 +58,7 @@ class Fallbacks:
     code: Any = None  # of the function that the user handed over
     skipped: dict[Any, SkippedFrame] = field(default_factory=dict)
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
+    bookkeeping: set[Any] = field(default_factory=set)  # calls from skipped frames that stay uncompiled
     failures: Counter[Any] = field(default_factory=Counter)  # in a row
 
     def after_conversion(self, code: Any) -> None:
@@ -79,10 +84,16 @@ class Fallbacks:
         for code, frame in self.skipped.items():
             if isinstance(budget, int) and frame.nbytes > budget:
                 fall_back(frame.refusal, self.options)
-            elif isinstance(budget, int) or frame.nbytes or code is self.code:
+            elif not frame.is_sharded and (isinstance(budget, int) or frame.nbytes or code is self.code):
                 _report(frame.refusal)
             else:
                 note_refusal(frame.refusal)
+
+    def after_call(self) -> None:
+        """A loop over sharded layers loses nothing by running eagerly, unless the head is in it too."""
+        loops = [frame for frame in self.skipped.values() if frame.is_sharded and frame.nbytes]
+        if loops and torch.is_grad_enabled() and not has_reached_a_loss():
+            _report(loops[0].refusal)
 
     def before_limit(self, why: Refusal) -> None:
         if self.options.strict and not isinstance(self.options.budget, int):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -12,7 +13,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from lowtide.capture.aliases import Sharing, with_sharing
 from lowtide.capture.checks import with_explicit_checks
+from lowtide.capture.collectives import with_collectives_whole
 from lowtide.capture.origins import origin_of
+from lowtide.capture.quantised import mark_dequantising
 from lowtide.compat.aot import Returns
 from lowtide.compat.symbolic import expression_of
 from lowtide.graph.from_fx import Reader, UnsupportedGraphError
@@ -29,9 +32,18 @@ _REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def read_joint(
-    module: fx.GraphModule, returns: Returns | None, sharing: Sharing, reads: EagerReads | None, *, generates: bool
+    module: fx.GraphModule,
+    returns: Returns | None,
+    sharing: Sharing,
+    reads: EagerReads | None,
+    weights: Collection[int] = (),
+    *,
+    generates: bool,
 ) -> Joint:
-    """`returns` is None for a graph that needs no backward. `generates` says that Inductor will run parts of it."""
+    """`returns` is None for a graph that needs no backward. `generates` says that Inductor will run parts of it.
+
+    `weights` are the positions of the frozen parameters and the buffers.
+    """
     placeholders = list(module.graph.find_nodes(op="placeholder"))
     examples = [node.meta.get("val") for node in placeholders]
     primals = len(placeholders) - (len(returns.with_tangent) if returns else 0)
@@ -42,6 +54,9 @@ def read_joint(
     ops, outputs = reader.read(meanings)
     graph = Graph(tuple(values[:primals]), tuple(ops), tuple(outputs))
     _mark_checkpoints(graph, reader.nodes)
+    packed = mark_dequantising(graph, weights)
+    reads = reads and replace(reads, indirect=reads.indirect | packed)
+    graph = with_collectives_whole(graph, reader.nodes)
     graph = with_sharing(graph, sharing)
     if returns:
         graph = _with_cut(graph, returns.count, values[primals:], reader.nodes, reads)

@@ -126,16 +126,20 @@ class InnerForward(CompiledForward):
     """The `forward` of a compiled module's part. It compiles only a call that comes from outside the compiled code."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _belongs_to_the_caller():
+        if torch.compiler.is_dynamo_compiling() or _belongs_to_the_caller(self.module):
             return self._as_written()(*args, **kwargs)
         with is_repeatable.set_to(True):
             return self._run(args, kwargs)
 
 
 @torch.compiler.disable
-def _belongs_to_the_caller() -> bool:
-    """A checkpoint repeats its call after ours has returned, and must then get the same saved tensors."""
-    is_inside = is_running_eagerly() or (is_in_our_call() and not has_saved_tensor_hooks())
+def _belongs_to_the_caller(part: nn.Module) -> bool:
+    """A checkpoint repeats its call after ours has returned, and must then get the same saved tensors.
+
+    Between graphs, Dynamo compiles any part's code but a head's, which is torch's own.
+    """
+    is_left_to_dynamo = is_in_our_call() and not isinstance(part, nn.Linear)
+    is_inside = is_running_eagerly() or (is_left_to_dynamo and not has_saved_tensor_hooks())
     return is_inside or is_transformed() or is_traced_by_another_tool()
 
 

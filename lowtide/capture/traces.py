@@ -47,6 +47,8 @@ def cached_trace(prepared: Prepared, executor: str, trace: Callable[[], Trace]) 
     with tolerating("trace", "not saved"):
         if made.convention.merges_inputs or not guards.are_on_sizes_only():
             raise UncacheableError("it depends on how its inputs overlap, or on what they hold")
+        if made.convention.unwraps:
+            raise UncacheableError("it returns tensor subclasses")
         index.variant(text := guards.text()).save(Trace(made.joint, made.convention.without_fakes()))
         index.save_first(text, variants)
     return made
@@ -63,7 +65,7 @@ def _description(prepared: Prepared, executor: str) -> tuple[Any, ...]:
     storages: dict[int, int] = {}
     inputs = [_input(fake, storages) for fake in prepared.fakes]
     # Only with data are the traced ops tried on real kernels.
-    return modules, inputs, devices, all(map(has_data, tensors)), environment(devices, executor)
+    return modules, inputs, prepared.frozen, devices, all(map(has_data, tensors)), environment(devices, executor)
 
 
 def _calls(module: Any, lifted: Sequence[Tensor]) -> list[Any]:

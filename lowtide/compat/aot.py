@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
@@ -17,16 +17,19 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo import compiled_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._functorch._aot_autograd.graph_compile import aot_stage1_graph_capture
-from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper, post_compile
+from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchSubclassWrapper, RuntimeWrapper, post_compile
 from torch._functorch._aot_autograd.schemas import OutputType, TensorAlias
 from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_simplified
 from torch._library.simple_registry import singleton
 from torch._ops import OpOverloadPacket
 from torch.fx.node import _side_effectful_functions
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lowtide.compat.inductor import inductor_settings
 from lowtide.compat.schemas import OpOverload, traits_of
+from lowtide.compat.unwrapping import Plain, Unwrapped
 
 # Dynamo steers itself with these, so they must reach it.
 DYNAMO_SIGNALS = (RestartAnalysis,)
@@ -59,6 +62,16 @@ class Convention:
     needs_autograd: bool
     _metadata: Any
     _wrappers: list[Any]
+    parts: Plain
+
+    @property
+    def unwraps(self) -> bool:
+        return isinstance(self.parts, Unwrapped)
+
+    @property
+    def graph_returns(self) -> Returns | None:
+        """In terms of the joint graph, which has no subclasses. None if it needs no backward."""
+        return self.parts.of_graph(self.returns) if self.needs_autograd else None
 
     @property
     def returns(self) -> Returns:
@@ -98,6 +111,12 @@ class Prepared:
         self._function, self.lifted, _, _, self.fakes, self._descriptions, self._config = prepared[:7]
         self._fake_mode, self.shape_env = prepared[7:9]
 
+    @property
+    def frozen(self) -> list[int]:
+        """The positions of the parameters and buffers that need no gradient."""
+        static = self._config.static_input_indices or ()
+        return [at for at in static if isinstance(self.fakes[at], Tensor) and not self.fakes[at].requires_grad]
+
     @contextmanager
     def traced_jointly(self, decompositions: Mapping[Any, Any]) -> Iterator[Traced]:
         function, fakes, mode = self._function, self.fakes, self._fake_mode
@@ -107,21 +126,36 @@ class Prepared:
             stack.enter_context(_keeping_checks(self.module))
             stack.enter_context(_without_tokens())
             stack.enter_context(compiled_autograd._disable())
+            if any(map(is_traceable_wrapper_subclass, fakes)):
+                # DTensor caches sizes from an earlier trace. Traced lazily, such a size comes to be defined by itself.
+                stack.enter_context(mock.patch.object(graph_capture_wrappers, "maybe_enable_thunkify", nullcontext))
             state = create_aot_state(stack, function, fakes, self._descriptions, config, mode, self.shape_env)
             captured = aot_stage1_graph_capture(state, function)
             metadata = state.fw_metadata
             _mend_detached_twins(metadata)
-            obstacle = None
-            if captured.maybe_subclass_meta is not None:
-                obstacle = "the graph takes or returns tensor subclasses"
+            obstacle, parts = None, Plain()
+            if any(isinstance(each, Tensor) and each.is_nested for each in self.inputs):
+                obstacle = "the graph takes nested tensors"
             elif metadata.tokens or getattr(metadata, "num_backward_tokens", None):
                 obstacle = "the graph has ops with ordered side effects"
             elif any(isinstance(fake, torch.fx.experimental._backward_state.BackwardState) for fake in fakes):
                 obstacle = "the graph has hooks for compiled autograd"
             elif metadata.is_rng_op_functionalized:
                 obstacle = "random ops are functionalized"
-            convention = Convention(state.needs_autograd, metadata, captured.wrappers)
+            elif subclasses := captured.maybe_subclass_meta:
+                metadata.make_runtime_safe()
+                parts = Unwrapped(captured.graph_module, metadata, subclasses.grad_input_metas)
+            convention = Convention(state.needs_autograd, metadata, captured.wrappers, parts)
             yield Traced(captured.graph_module, convention, mode, obstacle)
+
+    def unwrapper(self, convention: Convention) -> Callable[[Sequence[Any]], list[Any]]:
+        """From the caller's inputs to the graph's. It also waits for those that a collective is still filling."""
+        metadata = copy.copy(convention._metadata)
+        metadata.subclass_fw_graph_out_meta = []
+        subclasses: Any = convention.parts if convention.unwraps else None  # only asked whether it is None
+        wrapper = AOTDispatchSubclassWrapper(False, None, subclasses, num_fw_outs_saved_for_bw=1)
+        unwrap = wrapper.post_compile(lambda inputs: [inputs], self._config, runtime_metadata=metadata)
+        return lambda args: unwrap(list(args))[0]
 
     def wrap(
         self, convention: Convention, run: Callable[[list[Any]], Sequence[Any]], detached: list[int]

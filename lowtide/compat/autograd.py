@@ -40,6 +40,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def has_hooks_on_grad(tensor: Tensor) -> bool:
+    """Those that run once `.grad` is there, such as an optimizer's in backward."""
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
 def forward_hooks_of(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
@@ -71,6 +76,10 @@ def can_be_called_early(node: Any) -> bool:
         return False
     if type(total := leaf.grad) is not Tensor or total.is_sparse or has_python_hooks(node):
         return False
+    return will_run(node)
+
+
+def will_run(node: Any) -> bool:
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # the leaf is an input of `autograd.grad`

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 stock = importlib.import_module("torch.optim.optimizer")  # `torch.optim` deletes the attribute
@@ -27,6 +28,14 @@ def without_schedulers_wrapper(optimizer: Optimizer) -> Callable[..., Any] | Non
     step = vars(optimizer).get("step")
     only_notes = hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is type(optimizer).step
     return None if only_notes else step
+
+
+def step_for(optimizer: Optimizer, weights: Collection[Tensor]) -> None:
+    """A step of one of torch's optimizers on only these weights, without its hooks."""
+    part, chosen = object.__new__(type(optimizer)), set(weights)
+    groups = [group | {"params": [x for x in group["params"] if x in chosen]} for group in optimizer.param_groups]
+    vars(part).update(vars(optimizer), param_groups=groups)
+    type(optimizer).step.__wrapped__(part)  # type: ignore[attr-defined]
 
 
 def hooks_before_step(optimizer: Optimizer) -> tuple[Any, ...]:

@@ -13,7 +13,18 @@ from lowtide.compat.footprint import Event
 from lowtide.cost.layers import in_other_layers, is_pick_of_inputs
 from lowtide.cost.lifetimes import Lifetime
 from lowtide.cost.timing import Costs, Time, overlapped
-from lowtide.graph.intrinsics import CUT, FETCH, PART, ROWS, STORE, Loop, is_fence
+from lowtide.graph.intrinsics import (
+    CUT,
+    FETCH,
+    PART,
+    ROWS,
+    STORE,
+    Loop,
+    Surroundings,
+    is_fence,
+    is_shared_copy,
+    surroundings_of,
+)
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.layers.ports import Port
 from lowtide.graph.layers.runs import copies
@@ -137,7 +148,9 @@ class Model:
     def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
         sizes = costs.sizes
         last_read = {graph.root(value): index for index, kernel in enumerate(kernels) for value in kernel.reads}
-        last_read.update(dict.fromkeys(map(graph.root, escaping(graph)), len(kernels)))
+        around = surroundings_of(graph)
+        kept = graph.but(outputs=()) if around.drops_gradients else graph
+        last_read.update(dict.fromkeys(map(graph.root, escaping(kept)), len(kernels)))
         freed_at = _freeing_points(kernels)
         spans: dict[Value, tuple[int, int]] = {}
         scratch, times = [], []
@@ -168,7 +181,7 @@ class Model:
         estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)
         estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
         estimate = _with_rounding(estimate, graph) if self.bounded else estimate
-        return _for_all_layers(estimate, graph)
+        return _for_all_calls(_for_all_layers(estimate, graph), graph, around)
 
     def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
         """Bring each segment's peak to that of its compiled code, by way of its kernels' scratch bytes."""
@@ -205,6 +218,16 @@ def _for_all_layers(estimate: Estimate, graph: Graph) -> Estimate:
     times = [seconds * copies(graph, op) for op, seconds in zip(estimate.ops, estimate.times, strict=True)]
     others = in_other_layers(graph, estimate.ops, estimate.lifetimes)
     return replace(estimate, times=times, lifetimes=[*estimate.lifetimes, *others])
+
+
+def _for_all_calls(estimate: Estimate, graph: Graph, around: Surroundings) -> Estimate:
+    """The last call's forward and backward run beside what all the others have saved."""
+    if around.calls == 1:
+        return estimate
+    at, end = next(index for index, op in enumerate(estimate.ops) if op.target is CUT), len(estimate.ops) - 1
+    saved = (x for x in estimate.lifetimes if x.first < at <= x.last and not is_shared_copy(graph, x.value))
+    others = [Lifetime(each.value, (around.calls - 1) * each.nbytes, 0, end) for each in saved]
+    return replace(estimate, lifetimes=[*estimate.lifetimes, *others], held=estimate.held + around.held)
 
 
 def _with_rounding(estimate: Estimate, graph: Graph) -> Estimate:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lowtide.cost.lifetimes import Lifetime
+from lowtide.graph.intrinsics import surroundings_of
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.layers.ports import Collect, Leave, Pick
 from lowtide.graph.layers.runs import Run, runs_of
@@ -24,7 +25,7 @@ def in_other_layers(graph: Graph, kernels: Sequence[Op], lifetimes: Sequence[Lif
         if op in run_of:
             spans.setdefault(run_of[op], [index, index])[1] = index
     run_at = {index: run for run, (first, last) in spans.items() for index in range(first, last + 1)}
-    returned = set(map(graph.root, graph.returned))
+    returned = set() if surroundings_of(graph).drops_gradients else set(map(graph.root, graph.returned))
     lasting, growth = [], Counter[Run]()
     for lifetime in lifetimes:
         maker = graph.producer[lifetime.value]

@@ -18,11 +18,15 @@ Runnable = Callable[[list[Any], Sizes], Sequence[Any]]
 
 @dataclass(frozen=True)
 class Step:
-    """A call of a `Runnable`. Operands that are last read here are handed over, so that it can free them early."""
+    """A call of a `Runnable`. Operands that are last read here are handed over, so that it can free them early.
 
-    run: Runnable
+    One that `pauses` is a generator, and so is the code that calls it.
+    """
+
+    run: Callable[[list[Any], Sizes], Any]
     operands: tuple[Value, ...]
     values: tuple[Value, ...]
+    pauses: bool = False
 
 
 class Code:
@@ -65,7 +69,7 @@ class Code:
         return [
             f"box = {self._spell(list(step.operands))}",
             *self._delete([value for value in dying if value not in step.values]),
-            f"{self._targets(step.values)} = {self._constant(step.run)}(box, sizes)",
+            f"{self._targets(step.values)} = {'yield from ' * step.pauses}{self._constant(step.run)}(box, sizes)",
             *self._delete([value for value in dying if value in step.values]),
         ]
 

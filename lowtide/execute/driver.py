@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
+from lowtide.compat.collectives import waited_for
 from lowtide.cost.blocks import site_of
 from lowtide.execute import host
 from lowtide.execute.arena import body_in_arena, call_in_arena, segment_in_arena
 from lowtide.execute.codegen import Code, Runnable, Step
 from lowtide.execute.draws import Draw
-from lowtide.execute.failures import noting_partial_updates
+from lowtide.execute.failures import never_repeated, noting_partial_updates
 from lowtide.execute.generated import kernels_for
 from lowtide.execute.host_scalars import without_waiting
-from lowtide.execute.intrinsics import add_product, loop_runner
+from lowtide.execute.intrinsics import add_product, deliver, loop_runner
 from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
     ACCUMULATE,
     ADD_PRODUCT,
+    DELIVER,
+    SETTLE,
+    Collective,
     Constant,
     Loop,
     OnDemand,
@@ -63,7 +68,9 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
             writes.append(len(steps) - 1)
     steps += views_for(graph, graph.returned, defined)
     code = Code(graph.inputs, steps, graph.outputs)
-    return noting_partial_updates(code.compile(), [0, *code.last_lines][writes[0]]) if writes else code.compile()
+    run, lines = code.compile(), [0, *code.last_lines]
+    run = noting_partial_updates(run, lines[writes[0]]) if writes else run
+    return never_repeated(run) if is_step and any(isinstance(op.target, Collective) for op in graph.ops) else run
 
 
 def _recorded(draw: Op, state: Op) -> Op:
@@ -87,6 +94,12 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return op.but(target=getattr(host, target.name))
     if target is ACCUMULATE:
         return op.but(target=lambda node, gradient: node(gradient))
+    if target is DELIVER:
+        return Step(partial(deliver, op.kwargs["positions"]), op.args, (), pauses=True)
+    if target is SETTLE:
+        return op.but(target=lambda tensor: tensor)
+    if isinstance(target, Collective):
+        return op.but(target=partial(waited_for, target.op))
     if isinstance(target, Replay):
         return op.but(target=Draw(target.draw, target.device).replay)
     if options.arena and (write := out_form(op, sizes)):

@@ -61,6 +61,21 @@ def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
     return noting
 
 
+def never_repeated(run: Runnable) -> Runnable:
+    """For a graph with collectives. If its code ran again, this rank would issue more of them than the others."""
+
+    def once(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
+        try:
+            results = run(inputs, sizes)
+        except BaseException as error:
+            make_final(error)
+            raise
+        _thread.has_written = True
+        return results
+
+    return once
+
+
 def make_final(error: BaseException) -> None:
     """The graph may have changed something before it raised `error`, so its code must not run again."""
     vars(error)[_FINAL] = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from functools import cache
 from typing import Any
 
@@ -30,7 +30,8 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
         outputs += operands[-1:] if loop.done else []
         operands.clear()
         extent = evaluate(loop.extent, sizes)
-        for shards, rows in shards_of(tensors, dims, extent, loop.rows_in(extent), loop.done, loop.skipped, filled):
+        own = extent - loop.last_rows(extent) if loop.leaves_last else extent
+        for shards, rows in shards_of(tensors, dims, own, loop.rows_in(extent), loop.done, loop.skipped, filled):
             body(shards, {**sizes, loop.symbol: rows})
         return outputs
 
@@ -44,6 +45,13 @@ def _allocate(value: Value, kind: LoopResult, operands: Sequence[Tensor], sizes:
     if (tensor := slot_for(value, shape, stride)) is None:
         tensor = torch.empty_strided(shape, stride, dtype=value.dtype, device=value.device)
     return tensor if kind.dim is not None else tensor.fill_(kind.start)
+
+
+def deliver(positions: Sequence[int], gradients: list[Any], _: Sizes) -> Generator[dict[int, Any], None, Sequence[Any]]:
+    delivery = dict(zip(positions, gradients, strict=True))
+    gradients.clear()
+    yield delivery
+    return ()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from lowtide.compat.schemas import Traits
-from lowtide.graph.ir import Graph, Intrinsic, Op
+from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.sizes import Size
 
 # The length of the shard that a loop's body is working on.
@@ -24,7 +24,8 @@ GATHERED_SHARE = 0.8
 class Cut(Intrinsic):
     """Where forward ends and backward begins. It takes the forward's outputs and gives their gradients.
 
-    What is defined before it and read after it is saved for backward. Its keyword `eager_reads` is an `EagerReads`.
+    What is defined before it and read after it is saved for backward. Its keyword `eager_reads` is an `EagerReads`,
+    and `surroundings` are `Surroundings`.
     """
 
     traits = Traits(ordered=True)
@@ -77,13 +78,64 @@ def eager_reads_of(cut: Op) -> EagerReads | None:
     return cut.kwargs.get("eager_reads")
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What happens around a graph that changes which plan is best.
+
+    It runs `calls` times before the first backward, beside `held` bytes of other weights. With `drops_gradients`, a
+    hook frees each gradient once it is finished.
+    """
+
+    calls: int = 1
+    held: int = 0
+    drops_gradients: bool = False
+
+
+ALONE = Surroundings()
+
+
+def surroundings_of(graph: Graph) -> Surroundings:
+    cut = cut_of(graph)
+    return cut.kwargs.get("surroundings", ALONE) if cut else ALONE
+
+
+def is_shared_copy(graph: Graph, value: Value) -> bool:
+    """Whether it is a copy of a mask or of indices that forward makes for backward, and that calls can share."""
+    maker = graph.producer.get(value)
+    is_copy = maker is not None and maker.name == "clone" and maker.interpreted and maker.args[0] in graph.inputs
+    return is_copy and not value.is_floating and value not in graph.written
+
+
 class Accumulate(Intrinsic):
     """Hands a gradient to its leaf's `AccumulateGrad` node, which adds it into `.grad` under its lock."""
 
     traits = Traits(ordered=True)
 
 
-ACCUMULATE = Accumulate()
+class Deliver(Intrinsic):
+    """Pauses backward, and gives its operands to autograd as the outputs at its keyword `positions`."""
+
+    traits = Traits(ordered=True)
+
+
+class Settle(Intrinsic):
+    """Gives its operand as the writes before it have left it."""
+
+    traits = Traits(aliases_first=True, written=((0, "self"),))
+
+
+ACCUMULATE, DELIVER, SETTLE = Accumulate(), Deliver(), Settle()
+
+
+@dataclass(frozen=True)
+class Collective(Intrinsic):
+    """One of torch's functional collectives, and the wait for it. No pass sees a tensor that is still on its way."""
+
+    op: Any
+    traits = Traits(ordered=True)
+
+    def __str__(self) -> str:
+        return self.op.overloadpacket.__name__
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +170,8 @@ class Loop(Intrinsic):
     The body knows its rows as `symbol`. If the loop `is_batch`, one row may be a whole sample.
 
     `skipped` is the position of an operand that marks the rows which add nothing to a sum, and whose results may be 0.
+
+    With `leaves_last`, it stops before its last shard, which the ops after it run.
     """
 
     body: Graph
@@ -130,6 +184,7 @@ class Loop(Intrinsic):
     symbol: sympy.Symbol = ROWS
     is_batch: bool = False
     skipped: int | None = None
+    leaves_last: bool = False
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
@@ -139,6 +194,9 @@ class Loop(Intrinsic):
         """The rows of a full shard, if there are `extent` in all."""
         fewest = -(-extent // self.most_shards) if self.most_shards else 1
         return max(1, fewest, min(wanted or self.rows, extent))
+
+    def last_rows(self, extent: int) -> int:
+        return min(extent, (extent - 1) % self.rows_in(extent) + 1)
 
     def __str__(self) -> str:
         return f"loop<{self.rows} of {self.extent} rows>"

@@ -10,6 +10,7 @@ from torch import distributed
 from torch.optim import Optimizer
 
 from lowtide.capture.module import applied
+from lowtide.compat.collectives import is_distributed
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive
 from lowtide.options import Options
@@ -88,7 +89,7 @@ def _sentence(why: Refusal) -> str:
 
 
 def _is_quiet(options: Options) -> bool:
-    is_follower = distributed.is_available() and distributed.is_initialized() and distributed.get_rank() > 0
+    is_follower = is_distributed() and distributed.get_rank() > 0
     return options.quiet or is_follower or os.environ.get("LOWTIDE_QUIET", "0") not in ("", "0")
 
 

@@ -3,37 +3,63 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowtide.compat.aot import Convention
 from lowtide.compat.autograd import can_be_called_early, graph_is_kept, is_view, without_autocast
 from lowtide.compat.batching import is_batched, one_at_a_time
+from lowtide.graph.intrinsics import cut_of, eager_reads_of
+from lowtide.passes.backward.deliveries import order_of_arrival
+from lowtide.runtime.arrivals import Arrivals, are_awaited, baton, chained
 from lowtide.runtime.program import Program
 from lowtide.runtime.saved import Saved
 
 
+class Differentiable:
+    """A program as its caller sees it. `unwrap` gives the graph's inputs from the caller's."""
+
+    def __init__(self, program: Program, convention: Convention, unwrap: Callable[[Sequence[Any]], list[Any]]) -> None:
+        self.program, self.returns, self.parts, self.unwrap = program, convention.returns, convention.parts, unwrap
+        self.trained = self.parts.owners(order_of_arrival(program.joint.graph))
+        cut = cut_of(program.joint.graph)
+        reads = cut and eager_reads_of(cut)
+        # A write to a subclass need not show in the versions of the tensors inside it.
+        self.watched = self.parts.owners([*reads.inputs, *reads.indirect]) if reads and convention.unwraps else []
+
+    def __call__(self, args: list[Any]) -> tuple[Any, ...]:
+        trained = [args[index] for index in self.trained]
+        return Lowtide.apply(self, chained(self.trained, trained) if are_awaited(trained) else None, *args)
+
+
 class Lowtide(torch.autograd.Function):
+    """With a `chain`, the gradients reach the inputs through that."""
+
     @staticmethod
-    def forward(ctx: Any, program: Program, *args: Any) -> tuple[Any, ...]:
-        returns = program.returns
-        assert returns
-        step, run = program.prepare(args)
-        runner, sizes = run.runner, run.sizes
-        results = runner.forward(list(args), sizes)
+    def forward(ctx: Any, graph: Differentiable, chain: Tensor | None, *args: Any) -> tuple[Any, ...]:
+        returns, inputs = graph.returns, graph.unwrap(args)
+        assert graph.program.returns
+        step, run = graph.program.prepare(args, inputs)
+        runner = run.runner if chain is None else run.runner.overlapping()
+        sizes, count = runner.sizes_for(run.sizes), graph.program.returns.count
+        results = runner.forward(list(inputs), sizes)
         if step.ledger:
             step.ledger.held.note(results)
-        outputs, saved = results[: returns.count], results[returns.count :]
+        outputs, saved = graph.parts.outputs(results[:count]), results[count:]
+        if runner.halves.shared and graph.program.calls > 1:
+            step.copies_for(graph.program).share(saved, runner.halves.shared, inputs)
         ctx.set_materialize_grads(False)
-        ctx.program, ctx.runner, ctx.sizes, ctx.step = program, runner, sizes, weakref.ref(step)
+        ctx.graph, ctx.runner, ctx.sizes, ctx.step = graph, runner, sizes, weakref.ref(step)
+        ctx.chain_device = None if chain is None else chain.device
         ctx.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         for index, output in enumerate(outputs):
             # Autograd forbids in-place changes to a view that a custom function returns. Eager allows them, so detach.
             if isinstance(output, Tensor) and index not in returns.aliases and is_view(output):
                 outputs[index] = output.detach()
-        ctx.saved = Saved(ctx, runner.halves, saved, args, outputs)
+        ctx.saved = Saved(ctx, runner.halves, saved, inputs, results, [args[index] for index in graph.watched])
         run.saved = weakref.ref(ctx.saved)
         outputs = [returns.wrap(index, output) for index, output in enumerate(outputs)]
         ctx.mark_non_differentiable(*(outputs[i] for i in returns.non_differentiable if isinstance(outputs[i], Tensor)))
@@ -42,32 +68,39 @@ class Lowtide(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        tangents = [gradients[index] for index in ctx.program.returns.with_tangent]
-        present = frozenset(position for position, tangent in enumerate(tangents) if tangent is not None)
-        if not present:
-            return (None,) * len(ctx.needs_input_grad)
+        graph, runner, nothing = ctx.graph, ctx.runner, (None,) * len(ctx.needs_input_grad)
+        given = [gradients[index] for index in graph.returns.with_tangent]
+        if all(tangent is None for tangent in given):
+            return nothing
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "create_graph=True cannot differentiate through a module that lowtide compiled on its own. Wrap the "
                 "whole function instead, with the forward and every backward() or autograd.grad() in it: "
                 "lowtide.apply_passes(function)"
             )
-        ctx.program.saw_tangents(present)
+        tangents = graph.parts.tangents(given)
+        graph.program.saw_tangents(frozenset(at for at, tangent in enumerate(tangents) if tangent is not None))
         if step := ctx.step():
             step.has_backward = True
         saved, is_intact = ctx.saved.take(ctx), ctx.saved.is_intact
 
         def for_one_item(tangents: Sequence[Any]) -> Sequence[Any]:
-            return ctx.runner.backward(list(saved), tangents, {}, ctx.sizes, kept=True, is_intact=is_intact)
+            results = runner.backward(list(saved), tangents, {}, ctx.sizes, kept=True, is_intact=is_intact)
+            return graph.parts.gradients(results)
 
         with without_autocast():
             if any(map(is_batched, tangents)):  # loops, writes in place and generated kernels have no batched form
-                return None, *one_at_a_time(for_one_item, tangents)
-            nodes, kept = _accumulators(ctx), graph_is_kept()
-            return None, *ctx.runner.backward(saved, tangents, nodes, ctx.sizes, kept=kept, is_intact=is_intact)
+                return None, None, *one_at_a_time(for_one_item, tangents)
+            nodes = _accumulators(ctx) if ctx.chain_device is None else None
+            results = runner.backward(saved, tangents, nodes, ctx.sizes, kept=graph_is_kept(), is_intact=is_intact)
+        if ctx.chain_device is None:
+            return None, None, *graph.parts.gradients(results)
+        return None, baton(Arrivals(results, graph.parts), ctx.chain_device), *nothing[2:]
 
 
 def _accumulators(ctx: Any) -> dict[int, Any]:
     """The nodes through which backward can add into an existing `.grad`, by the position of their inputs."""
-    edges = dict(zip(ctx.tensor_positions, ctx.next_functions, strict=True)) if ctx.runner.addable else {}
-    return {position: edges[position][0] for position in ctx.runner.addable if can_be_called_early(edges[position][0])}
+    addable = ctx.runner.addable
+    edges = dict(zip(ctx.tensor_positions, ctx.next_functions, strict=True)) if addable else {}
+    nodes = {at: edges[owner][0] for at, owner in zip(addable, ctx.graph.parts.owners(addable), strict=True)}
+    return {position: node for position, node in nodes.items() if can_be_called_early(node)}

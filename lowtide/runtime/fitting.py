@@ -29,6 +29,7 @@ class Room(NamedTuple):
     """Limits on a plan's peak: the `budget`, the `most` that is left of it, and an `aim` that spares later graphs.
 
     `adds` says that the weights have gradients already. `is_foreseen` says that the step goes as the last one did.
+    The limits also cover what the graph's next `waiting` calls save, one for each later layer.
     """
 
     budget: int
@@ -36,6 +37,7 @@ class Room(NamedTuple):
     aim: int
     adds: bool
     is_foreseen: bool
+    waiting: int
 
 
 class _Figures(NamedTuple):
@@ -45,20 +47,21 @@ class _Figures(NamedTuple):
     need: Need
 
     def peak_in(self, room: Room) -> int:
-        return self.peak_if_adding if room.adds else self.peak
+        return (self.peak_if_adding if room.adds else self.peak) + int(room.waiting * self.need.saved)
 
 
 @dataclass(eq=False)
 class _Choice:
-    """`asked` are the working bytes that the plan was allowed."""
+    """`asked` are the working bytes that the plan was allowed, and `taken` those that it has, over all its calls."""
 
     runner: Runner
     asked: int
+    taken: int
     figures: dict[Any, _Figures] = field(default_factory=dict)
 
     @property
     def is_leanest(self) -> bool:
-        return self.runner.plan.estimate.working > self.asked
+        return self.taken > self.asked
 
     @property
     def is_fastest(self) -> bool:
@@ -69,10 +72,15 @@ class Fitting:
     def __init__(self, program: Program, *, may_be_last: bool) -> None:
         self._program, self.may_be_last = program, may_be_last
         self.site, self.budget, self.has_backward = program.site, program.options.budget, program.returns is not None
+        self.sharded = program.callers.sharded
         self._choices: dict[Runner, _Choice] = {}
         self._stale: dict[Runner, _Choice] = {}
         self._unrewritten: dict[Any, Need] = {}
         self._extents: dict[Any, int] = {}
+
+    @property
+    def calls(self) -> int:
+        return self._program.calls
 
     def runner(self, sizes: Sizes, args: Sequence[Any], room: Room) -> Runner:
         choice = self._known(sizes, room) or self._planned(sizes, args, room)
@@ -109,7 +117,7 @@ class Fitting:
         figures = {choice: each for choice, each in figures.items() if self._is_allowed(each.peak, room)}
         if fitting := [choice for choice, each in figures.items() if each.peak_in(room) <= room.aim]:
             best = min(fitting, key=lambda choice: figures[choice].seconds)
-            tried = max(max(each.asked, each.runner.plan.estimate.working) for each in figures)
+            tried = max(max(each.asked, each.taken) for each in figures)
             has_more_room = room.aim - best.runner.plan.estimate.held > policy().replanned_room * tried
             return best if best.is_fastest or not has_more_room else None
         leanest = [each for each in figures if each.is_leanest and not has_outgrown(each.runner.plan, sizes)]
@@ -120,18 +128,22 @@ class Fitting:
         return peak <= room.budget or not isinstance(self.budget, int)
 
     def _planned(self, sizes: Sizes, args: Sequence[Any], room: Room) -> _Choice:
+        def peak(planned: Plan) -> int:
+            return planned.estimate.peak + int(room.waiting * _need(planned.graph, planned.estimate).saved)
+
         def search(plan_for: Any) -> Plan:
             limit = min(room.aim, room.budget)
             planned = plan_for(limit)
             # The leanest plan does not give up much time for a few bytes, which the next limit may need.
             for looser in (min(room.most, room.budget), room.budget):
-                if limit < looser < planned.estimate.peak:
-                    planned, limit = min(planned, plan_for(looser), key=lambda each: each.estimate.peak), looser
+                if limit < looser < peak(planned):
+                    planned, limit = min(planned, plan_for(looser), key=peak), looser
             return planned
 
         check = partial(_check_budget, room.budget) if isinstance(self.budget, int) else lambda _: None
         runner = self._program.new_runner(sizes, args, search, check, min(room.most, room.budget))
-        choice = self._choices[runner] = _Choice(runner, min(room.aim, room.budget) - runner.plan.estimate.held)
+        held = runner.plan.estimate.held
+        choice = self._choices[runner] = _Choice(runner, min(room.aim, room.budget) - held, peak(runner.plan) - held)
         return choice
 
     def _figures(self, choice: _Choice, sizes: Sizes) -> _Figures:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lowtide.compat.dataless import has_data
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.runtime.optimizers import stepped
-from lowtide.runtime.storages import StorageRef, reference, storage_of
+from lowtide.runtime.storages import StorageRef, reference, storages_of
 from lowtide.target.devices import target_of
 
 # The rest is for fragmentation and for libraries' workspaces.
@@ -38,10 +38,11 @@ class Held:
 
     def note(self, values: Iterable[Any]) -> None:
         for tensor in (value for value in values if isinstance(value, Tensor)):
-            if isinstance(tensor, nn.Parameter):
-                self._weights[reference(storage_of(tensor))] = weakref.ref(tensor)
-            else:
-                self._others[reference(storage_of(tensor))] = tensor.device
+            for storage in map(reference, storages_of(tensor)):
+                if isinstance(tensor, nn.Parameter):
+                    self._weights[storage] = weakref.ref(tensor)
+                else:
+                    self._others[storage] = tensor.device
 
     def lacks_gradient(self, storage: StorageRef) -> bool:
         weight = self._weights[storage]() if storage in self._weights else None
@@ -52,7 +53,8 @@ class Held:
         device = tensor.device
         if tensor.is_cuda and has_data(tensor):
             return InUse(allocated := torch.cuda.memory_allocated(device), allocated)
-        lasting = {storage_of(each) for each in self._lasting() if isinstance(each, Tensor) and each.device == device}
+        tensors = (each for each in self._lasting() if isinstance(each, Tensor) and each.device == device)
+        lasting = {storage for each in tensors for storage in storages_of(each)}
         passing = {each() for each, where in self._others.items() if where == device} - lasting
         nbytes = sum(storage.nbytes() for storage in passing if storage is not None)
         return InUse(nbytes + sum(storage.nbytes() for storage in lasting), nbytes)

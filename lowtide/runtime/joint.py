@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sympy
 
+from lowtide.compat.fsdp import Sharded
 from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes
 
@@ -21,6 +22,14 @@ class Source(NamedTuple):
 
     def read(self, args: Sequence[Any]) -> int:
         return getattr(args[self.position], self.method)(self.dim) if self.method else args[self.position]
+
+
+class Callers(NamedTuple):
+    """The model around a graph: the equal layers that each `calls` it, and the bytes of all weights and gradients."""
+
+    sharded: Sharded
+    calls: int = 1
+    held: int = 0
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowtide.compat.autograd import is_in_backward
+from lowtide.compat.fsdp import Sharded
 from lowtide.graph.sizes import Sizes
 from lowtide.policy import policy
 from lowtide.runtime.fitting import Fitting, Room
@@ -27,6 +28,7 @@ class _Entry:
     trained: dict[StorageRef, int]
     gap: int
     left: int = 0
+    runner: Runner | None = None
 
 
 class Ledger:
@@ -39,12 +41,15 @@ class Ledger:
         self._forecast: list[_Entry] = earlier._entries if earlier else []
         self._entries: list[_Entry] = []
         self._expected: int | None = None  # the passing bytes, as the last graph left them
+        self._reserved: int | None = None
 
     def begins_with(self, site: object) -> bool:
         return bool(self._entries) and self._entries[0].fitting.site is site
 
     def runner_for(self, fitting: Fitting, sizes: Sizes, args: Sequence[Any]) -> Runner:
         self.held.note(args)
+        if fitting.sharded and self._reserved is None:
+            self._reserved = self._reserve_for(fitting.sharded)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         largest = max(tensors, key=Tensor.numel, default=Tensor())
         in_use = self.held.beside(largest)
@@ -52,23 +57,40 @@ class Ledger:
         self.budget = min(budget, self.budget or budget)
         own = sum(storages_in(tensor for tensor in tensors if tensor.device == largest.device).values())
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
-        trained = storages_in(weights) if fitting.has_backward else {}
+        passing = fitting.sharded.passing()
+        trained = storages_in(each for each in weights if id(each) not in passing) if fitting.has_backward else {}
         gap = 0 if self._expected is None else max(0, in_use.passing - self._expected)
         entry = _Entry(fitting, sizes, trained, gap)
-        free, aim = self._limits(entry, budget - in_use.total)
-        adds = bool(trained) and not any(map(self.held.lacks_gradient, trained))
-        runner = fitting.runner(sizes, args, Room(budget, own + free, own + aim, adds, self._is_on_course(entry)))
+        done = sum(each.fitting.site is fitting.site for each in self._entries) % fitting.calls
+        earlier = (each.runner for each in self._entries[::-1] if each.fitting is fitting and each.sizes == sizes)
+        runner = next(earlier, None) if done else None  # it was chosen for all the layers
+        if runner is None:
+            waiting = fitting.calls - done - 1
+            free, aim = self._limits(entry, budget - in_use.total - (self._reserved or 0), waiting)
+            adds = bool(trained) and not any(map(self.held.lacks_gradient, trained))
+            room = Room(budget, own + free, own + aim, adds, self._is_on_course(entry), waiting)
+            runner = fitting.runner(sizes, args, room)
+        entry.runner = runner
         entry.left = fitting.results_bytes(sizes) if is_in_backward() else 0
         self._entries.append(entry)
         self._expected = in_use.passing + int(fitting.need(runner, sizes).saved)
         return runner
 
+    def _reserve_for(self, sharded: Sharded) -> int:
+        """The bytes that FSDP2 will take during backward: its buffers, and this rank's part of the gradients."""
+        self.held.note(shards := sharded.shards())
+        lacking = storages_in(each for each in shards if each.requires_grad and each.grad is None)
+        return sharded.buffer_bytes + sum(lacking.values())
+
     def _is_on_course(self, entry: _Entry) -> bool:
         sites = [[each.fitting.site for each in entries] for entries in ([*self._entries, entry], self._forecast)]
         return sites[0] == sites[1][: len(sites[0])]
 
-    def _limits(self, entry: _Entry, free: int) -> tuple[int, int]:
-        """The working bytes that the graph may have, and those that it should keep to for the later graphs' sake."""
+    def _limits(self, entry: _Entry, free: int, waiting: int) -> tuple[int, int]:
+        """The working bytes that the graph may have, and those that it should keep to for the later graphs' sake.
+
+        Both include what its next `waiting` calls will save.
+        """
         if not self._is_on_course(entry):
             is_alone = not self._entries and entry.fitting.may_be_last
             self.is_settled = is_alone
@@ -81,7 +103,7 @@ class Ledger:
         demands = self._demands(ahead, growth)
         share, first = common_share(demands, free), demands[0]
         free -= int(first.later)
-        return free, free if share == 1 else min(free, int(share * first.most.working))
+        return free, free if share == 1 else min(free, int((1 + waiting) * share * first.most.working))
 
     def _demands(self, ahead: Sequence[_Entry], growth: float) -> list[Demand]:
         demands, later, left = [], dict[StorageRef, int](), 0

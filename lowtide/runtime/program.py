@@ -5,30 +5,31 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowtide.compat.aot import Returns
-from lowtide.compat.autograd import has_saved_tensor_hooks, is_in_backward
+from lowtide.compat.autograd import has_hooks_on_grad, has_saved_tensor_hooks, is_in_backward
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import BudgetError, survive
 from lowtide.execute.generated import footprint_of
-from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.intrinsics import Surroundings, cut_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.unify import unified
 from lowtide.graph.validate import InvalidGraphError
 from lowtide.options import Options
+from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
 from lowtide.remarks import Refusal
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
-from lowtide.runtime.joint import Joint
+from lowtide.runtime.joint import Callers, Joint
 from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
 from lowtide.runtime.plans import cached_plan
 from lowtide.runtime.recording import current_recording
@@ -54,11 +55,13 @@ class Program:
         options: Options,
         refusals: Sequence[Refusal],
         in_eager: InEager,
+        callers: Callers,
         *,
         has_break: bool,
     ) -> None:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
         self.in_eager, self.site = in_eager, Savings.of_next_graph(options, has_backward=returns is not None)
+        self.callers, self._drops_gradients = callers, False
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
         self._latest: Sizes = {}
@@ -67,9 +70,15 @@ class Program:
         self._chosen: dict[Any, Runner] = {}
         self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
         self._differentiates = returns is None and any(op.origin.backward for op in joint.graph.ops)
-        self._fitting = Fitting(self, may_be_last=not has_break and self._gives_a_loss()) if options.has_limit else None
+        self._fitting = Fitting(self, may_be_last=not has_break and self.gives_a_loss) if options.has_limit else None
 
-    def prepare(self, args: Sequence[Any]) -> tuple[Step, Run]:
+    @property
+    def calls(self) -> int:
+        """How many runs of it wait for backward together. Under a checkpoint, what they save is not kept."""
+        return self.callers.calls if self.returns and not has_saved_tensor_hooks() else 1
+
+    def prepare(self, args: Sequence[Any], inputs: Sequence[Any]) -> tuple[Step, Run]:
+        """`args` are the caller's, and `inputs` the graph's, which have no subclasses."""
         install_patches()
         # Plan again for the tangents that were seen, but not during a backward. There a checkpoint may be repeating
         # this forward, and it must get the tensors that the first run saved.
@@ -77,7 +86,7 @@ class Program:
             self._expected, self._runners, self._chosen = self._seen, [], {}
             if self._fitting:
                 self._fitting.forget()
-        step, sizes = current_step(), self.joint.sizes(args)
+        step, sizes = current_step(), self.joint.sizes(inputs)
         self._latest = sizes
         if step not in self._steps:
             self._steps.append(step)
@@ -112,6 +121,8 @@ class Program:
         """`search` is given a function from a budget to its plan. `check` raises if a plan must not run."""
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         self._footprint = partial(footprint_of, strict=self.options.strict) if is_real else None
+        # A hook may also keep the gradient, so a budget in bytes does not count on it.
+        self._drops_gradients = not self.options.has_limit and _are_updated_in_backward(args)
         with undisturbed():
             graph, conditions = unified(self.joint.graph.but(sizes=sizes))
             planned = search(lambda budget: self._plan(graph, budget, self._footprint))
@@ -147,7 +158,8 @@ class Program:
         """A forecast of the plan under "min", for which nothing is compiled."""
         return self._plan(unified(self.joint.graph.but(sizes=sizes))[0], "min", None)
 
-    def _gives_a_loss(self) -> bool:
+    @cached_property
+    def gives_a_loss(self) -> bool:
         cut = cut_of(self.joint.graph)
         return not (cut and self.returns) or any(cut.args[index].numel == 1 for index in self.returns.with_tangent)
 
@@ -186,9 +198,27 @@ class Program:
             graph = specialised(graph, self._expected)
 
         def search(budget: Any) -> Plan:
-            return _searched(graph, self.options.within(budget), spare, footprint)
+            held = 0 if isinstance(budget, int) or self.calls == 1 else self.callers.held
+            among = surrounded(graph, Surroundings(self.calls, held, self._drops_gradients))
+            return self._for_one_call(_searched(among, self.options.within(budget), spare, footprint), footprint)
 
         return with_arena(search(budget), budget, search, footprint) if self.options.arena else search(budget)
+
+    def _for_one_call(self, planned: Plan, footprint: Footprint | None) -> Plan:
+        """The search judged all the calls together. A step's ledger and its report add them up by themselves."""
+        if self.calls == 1:
+            return planned
+        one = partial(surrounded, surroundings=Surroundings(drops_gradients=self._drops_gradients))
+        graph, unrewritten = one(planned.graph), one(planned.unrewritten)
+        traced = planned.traced and one(planned.traced)
+        estimate = Model(planned.executor, planned.sizes, footprint, bounded=self.options.has_limit).estimate(graph)
+        before = Model(planned.executor, planned.sizes).estimate(unrewritten) if planned.rewrites else estimate
+        return replace(planned, graph=graph, estimate=estimate, unrewritten=unrewritten, before=before, traced=traced)
+
+
+def _are_updated_in_backward(args: Sequence[Any]) -> bool:
+    weights = [arg for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]
+    return 2 * sum(each.numel() for each in weights if has_hooks_on_grad(each)) > sum(map(Tensor.numel, weights))
 
 
 def _searched(graph: Graph, options: Options, spare: frozenset[Value], footprint: Footprint | None) -> Plan:

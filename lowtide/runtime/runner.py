@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowtide.compat.symbolic import undisturbed
+from lowtide.cost.estimate import Model
 from lowtide.errors import warn_once
 from lowtide.execute.arena import Arena
 from lowtide.execute.codegen import Runnable
@@ -20,10 +23,13 @@ from lowtide.graph.ir import Graph, Value
 from lowtide.graph.sizes import Sizes, concrete
 from lowtide.graph.validate import InvalidGraphError, validate_alone
 from lowtide.options import Options
+from lowtide.passes.backward.deliveries import delivering
 from lowtide.passes.backward.existing_gradients import adding_into
 from lowtide.passes.backward.halves import halves_of
 from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
+from lowtide.passes.parts.last import with_last_part_written_out, with_last_rows
+from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.saved import modified
 from lowtide.runtime.seldom import lean_backward
 from lowtide.search.placing import PlacedPlan
@@ -33,12 +39,17 @@ from lowtide.search.planner import Plan
 _WORTH_ADDING_BYTES = 64 << 10
 # What a reserve may hold: this share of the working memory, or these bytes if that is more.
 _RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
+# The same share for what it takes to finish the gradients during the last part of a batch.
+_LAST_PART_SHARE = 0.03
 # A plan that works in under this share of the unrewritten memory has a saving that a second search is worth.
 _WORTH_KEEPING = 0.7
 
 _INEXACT = (
     "backward started from a gradient that is not finite, and cannot run again without defer_scale. Where eager's "
     'gradients would be 0, these are NaN; disable=["defer_scale"] gives eager\'s.'
+)
+_ALL_AT_ONCE = (
+    "the gradients arrive together: finishing them one by one, during the batch's last part, would take more memory"
 )
 
 
@@ -65,6 +76,7 @@ class Runner:
         # would wait for the device.
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
         self._lean: dict[Any, Runnable | None] = {}
+        self._shortened = next((op.target for op in plan.graph.ops if getattr(op.target, "leaves_last", False)), None)
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
         self._forward = self._runnable(_verified(self.halves.forward, original), options, is_step=True)
         self._promised, self._tangents = cut.args, cut.values
@@ -73,9 +85,31 @@ class Runner:
         self._overwritten = [index for index in self._overwritten if self.halves.saved[index] in self.halves.owned]
         self.addable = [
             position
-            for position, gradient in enumerate(backward.outputs)
+            for position, gradient in enumerate(backward.outputs[: len(original.inputs)])
             if isinstance(gradient, Value) and backward.nbytes(gradient) >= _WORTH_ADDING_BYTES
         ]
+
+    def overlapping(self) -> Runner:
+        """The same plan, for a backward whose gradients are awaited one by one."""
+        runner, refusal = self._overlapping
+        if refusal:
+            note_refusal(refusal)
+        return runner or self
+
+    def sizes_for(self, sizes: Sizes) -> Sizes:
+        return with_last_rows(self._shortened, sizes) if self._shortened else sizes
+
+    @cached_property
+    def _overlapping(self) -> tuple[Runner | None, Refusal | None]:
+        with undisturbed():
+            plan, executor = self.plan, self.plan.executor
+            if not self.has_data or self._has_arena or (graph := with_last_part_written_out(plan.graph)) is None:
+                return None, None
+            before, after = (Model(executor, each.sizes).estimate(each).working for each in (plan.graph, graph))
+            if after - before > _room(plan, self._options, _LAST_PART_SHARE):
+                return None, Refusal("parts", _ALL_AT_ONCE, hint='disable=["parts"] lets hooks overlap backward')
+            plan, is_guess = replace(plan, graph=graph), self._stays_lean
+            return Runner(plan, self._original, self.expected, self._options, has_data=True, is_guess=is_guess), None
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
@@ -90,14 +124,15 @@ class Runner:
         self,
         saved: list[Any],
         tangents: Sequence[Any],
-        accumulators: dict[int, Any],
+        accumulators: dict[int, Any] | None,
         sizes: Sizes,
         *,
         kept: bool,
         is_intact: bool,
-    ) -> Sequence[Any]:
+    ) -> Any:
         """Takes the saved values out of `saved`. Gradients at the positions of `accumulators` go to those nodes.
 
+        If `accumulators` is None, the gradients are awaited one by one, and the result may be `Paused`.
         `is_intact` says that the tensors that the reserve borrowed are as forward read them.
         """
         arena = saved.pop() if self._has_arena else None
@@ -118,8 +153,9 @@ class Runner:
         if kept and present == self.expected:
             for index in self._overwritten:
                 saved[index] = saved[index].clone()
-        saved += accumulators.values()
-        key = present, tuple(accumulators), kept
+        saved += (accumulators or {}).values()
+        pauses = accumulators is None and self.has_data and arena is None
+        key = present, tuple(accumulators or ()), kept, pauses
         if key not in self._backwards:
             with undisturbed():
                 self._backwards[key] = self._build_backward(*key)
@@ -138,12 +174,14 @@ class Runner:
             results[:count] = map(arena.moved_out, results[:count])
         return [*results, arena] if cut_of(self._original) else results
 
-    def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool) -> Runnable:
+    def _build_backward(self, present: frozenset[int], added: tuple[int, ...], kept: bool, pauses: bool) -> Runnable:
         graph = self.halves.backward
         if present != self.expected:
             graph = self._unrewritten_backward(present, graph.sizes)
         elif added:
             graph = _verified(adding_into(graph, added), self._original)
+        elif pauses:
+            graph = _verified(delivering(graph, self._original), self._original)
         return self._runnable(graph, self._options, () if kept else self.halves.owned)
 
     def _lean_backward(self, present: frozenset[int], sizes: Sizes) -> Runnable | None:
@@ -173,8 +211,8 @@ def _verified(graph: Graph, original: Graph) -> Graph:
     return graph
 
 
-def _room(plan: Plan, options: Options) -> int:
-    room = max(_RESERVE_BYTES, int(_RESERVE_SHARE * plan.estimate.working))
+def _room(plan: Plan, options: Options, share: float = _RESERVE_SHARE) -> int:
+    room = max(_RESERVE_BYTES, int(share * plan.estimate.working))
     return min(room, options.budget - plan.estimate.peak) if isinstance(options.budget, int) else room
 
 

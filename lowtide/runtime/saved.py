@@ -18,25 +18,31 @@ class Saved:
     """The tensors go to `ctx`, where autograd checks their versions and saved-tensor hooks see them."""
 
     def __init__(
-        self, ctx: Any, halves: Halves, values: list[Any], args: Sequence[Any], outputs: Sequence[Any]
+        self,
+        ctx: Any,
+        halves: Halves,
+        values: list[Any],
+        args: Sequence[Any],
+        outputs: Sequence[Any],
+        subclasses: Sequence[Any],
     ) -> None:
         self._borrowed: list[tuple[Tensor, int]] = []
         for index in (index for index in halves.borrowed if _is_plain(values[index])):
             values[index] = self._borrow(values[index])
         watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
-        watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
+        watched = [each for each in (*watched, *subclasses) if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
-        # An output on demand cannot have a watcher, so note its version. A strong reference would keep its operands.
-        self._on_demand = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
+        # A subclass cannot have a watcher, so note its version. Held, an output on demand would keep its operands.
+        self._subclasses = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
         self._numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
         self._count = len(values)
 
     def take(self, ctx: Any) -> list[Any]:
         values = [self._numbers.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors[: self._count])]
-        for reference, version in self._on_demand:
-            if (output := reference()) is not None and version_of(output) != version:
-                raise modified(f"an output of shape {list(output.shape)}")
+        for reference, version in self._subclasses:
+            if (tensor := reference()) is not None and version_of(tensor) != version:
+                raise modified(f"a tensor of shape {list(tensor.shape)}")
         release_saved_tensors(ctx)
         return values
 

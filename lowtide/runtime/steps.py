@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from lowtide.compat.autograd import is_in_backward
 from lowtide.compat.dataless import has_data
+from lowtide.compat.ddp import active_ddp
 from lowtide.compat.symbolic import undisturbed
 from lowtide.graph.sizes import Sizes
 from lowtide.remarks import Refusal, Rewrite, is_collecting, take_recent
+from lowtide.runtime.copies import SharedCopies
 from lowtide.runtime.ledger import Ledger
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.storages import Input, inputs_in
@@ -67,6 +69,8 @@ class Step:
     is_explained: bool = field(default_factory=is_collecting)
     number: int = field(default_factory=step_numbers.__next__)
     ledger: Ledger | None = None
+    ddp: Callable[[], Any] = lambda: None  # the wrapper that its first graph ran in
+    _copies: dict[tuple[object, int], SharedCopies] = field(default_factory=dict)
 
     @property
     def is_training(self) -> bool:
@@ -84,9 +88,16 @@ class Step:
             self.ledger = Ledger(next((x for x in earlier if x and x.begins_with(program.site)), None))
         return self.ledger
 
+    def copies_for(self, program: Program) -> SharedCopies:
+        """Those of the pass through the layers that its latest run is part of."""
+        earlier = sum(run.program.site is program.site for run in self.runs) - 1
+        return self._copies.setdefault((program, earlier // program.calls), SharedCopies())
+
     def add(self, program: Program, runner: Runner, sizes: Sizes, args: Sequence[Any]) -> Run:
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         run = Run(program, runner, sizes, inputs_in(args, is_first=not self.runs), is_real, target_of(_CPU))
+        if not self.runs and (ddp := active_ddp()) is not None:
+            self.ddp = weakref.ref(ddp)
         self.runs.append(run)
         return run
 
@@ -113,6 +124,10 @@ def current_step() -> Step:
     return step
 
 
+def latest_step() -> Step | None:
+    return _current()
+
+
 def note_weights(tensors: Iterable[Tensor]) -> None:
     """These are read outside any graph, by a record."""
     if (step := _current()) and len(step.weights) < _MOST_RUNS:
@@ -120,6 +135,12 @@ def note_weights(tensors: Iterable[Tensor]) -> None:
         step.weights += inputs_in(weights, is_first=True)
         if step.ledger:
             step.ledger.held.note(weights)
+
+
+def has_reached_a_loss() -> bool:
+    """Whether a graph of this step has made one, or a record is waiting for one."""
+    step = _current()
+    return step is not None and (bool(step.weights) or any(run.program.gives_a_loss for run in step.runs))
 
 
 def training_steps() -> list[Step]:

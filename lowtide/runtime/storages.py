@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lowtide.compat.unwrapping import plain_tensors_in
 from lowtide.execute.on_demand import OnDemandTensor
 
 # References to one storage are equal, and those to different storages never are, even once these are freed.
@@ -26,12 +27,12 @@ class Input(NamedTuple):
 
 
 def inputs_in(args: Iterable[Any], *, is_first: bool) -> list[Input]:
-    """One for each tensor. `is_first` says that no graph of the step has run yet."""
+    """One for each plain tensor. `is_first` says that no graph of the step has run yet."""
     inputs = []
     for tensor in (arg for arg in args if isinstance(arg, Tensor)):
-        storage, is_computed = storage_of(tensor), not (is_first or tensor.is_leaf)
-        is_weight = isinstance(tensor, nn.Parameter)
-        inputs.append(Input(reference(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
+        is_weight, is_computed = isinstance(tensor, nn.Parameter), not (is_first or tensor.is_leaf)
+        for storage in storages_of(tensor):
+            inputs.append(Input(reference(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
     return inputs
 
 
@@ -40,9 +41,14 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage() if is_dense else _NO_STORAGE
 
 
+def storages_of(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
+    """A subclass may have several."""
+    return map(storage_of, plain_tensors_in(tensor))
+
+
 def storages_in(values: Iterable[Any]) -> dict[StorageRef, int]:
     """The bytes of each."""
-    storages = (storage_of(value) for value in values if isinstance(value, Tensor))
+    storages = (each for value in values if isinstance(value, Tensor) for each in storages_of(value))
     return {reference(storage): storage.nbytes() for storage in storages}
 
 

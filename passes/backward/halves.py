@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of
+from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of, is_shared_copy
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.simplify import escaping, without_dead_code
@@ -28,6 +29,8 @@ class Halves:
     # Positions of the inputs and outputs that eager saves. A change to one is an error, even if backward needs none.
     watched_inputs: tuple[int, ...]
     watched_outputs: tuple[int, ...]
+    # Positions in `saved` of the copies that calls can share, and of the inputs that they are copies of.
+    shared: Mapping[int, int]
 
 
 def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) -> Halves:
@@ -59,6 +62,8 @@ def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) 
     }
     handed_out |= written_through(graph)
     roots = [graph.root(value) for value in saved]
+    shared = {index: value for index, value in enumerate(saved) if is_shared_copy(graph, value)}
+    handed_out.update(shared.values())
     owned = frozenset(
         value
         for value, root in zip(saved, roots, strict=True)
@@ -81,4 +86,5 @@ def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) 
             for position in (reads.outputs if reads else ())
             if graph.root(cut.args[position]) in graph.producer
         ),
+        {index: graph.inputs.index(graph.producer[value].args[0]) for index, value in shared.items()},
     )

@@ -35,7 +35,7 @@ class Body:
         axes = {x: how if isinstance(how, Axis) else None for x, how in zip(op.values, placement.results, strict=True)}
         results = tuple(value and self._part_of(value, axes[value]) for value in op.results)
         # The search plans the body afresh, and finds the user's checkpoints again if they pay.
-        new = op.but(args=args, kwargs=kwargs, results=results, checkpointed=False)
+        new = op.but(args=args, kwargs=kwargs, results=results, checkpointed=self._is_never_kept(op))
         if any(axes.values()) and (op.target in RESHAPES or op.name == "as_strided" or op.name == "squeeze"):
             # Also for `squeeze`, which would drop the batch of a part with one sample.
             new = new.but(target=aten.view.default, args=(args[0], list(new.result.shape)), kwargs={})
@@ -78,9 +78,13 @@ class Body:
             placement = place(self.graph, op, value, axis, batch.extent)
             return placement if placement and all(isinstance(how, Axis) for how in placement.results) else None
         is_plain_view = op.is_view and (op.name != "as_strided" or is_reshape(self.graph, op))
-        if is_plain_view or self._is_larger_than_its_sources(op):
+        if is_plain_view or self._is_never_kept(op) or self._is_larger_than_its_sources(op):
             return Placement((None,) * len(tensor_arguments(op)), (None,) * len(op.values))  # type: ignore[arg-type]
         return None
+
+    def _is_never_kept(self, op: Op) -> bool:
+        """Such as a step in making a quantised weight whole."""
+        return op.checkpointed and self.batch.is_light(op)
 
     def _is_larger_than_its_sources(self, op: Op | None) -> bool:
         """Such as a mask, or autocast's copy of a weight. Inside the body, the search need not keep it throughout."""

@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from itertools import accumulate
 
+from lowtide.graph.intrinsics import surroundings_of
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.layers.runs import bytes_in_all_layers, runs_of
 from lowtide.passes.recompute.cut import needed_later
@@ -36,7 +37,7 @@ def anchors(graph: Graph, boundary: int) -> set[Op]:
     widths = sorted(
         width for width, nbytes in zip(crossing, saved_changes, strict=True) if nbytes * len(forward) > saved[-1]
     )
-    whole = sum(bytes_in_all_layers(graph, value) for value in needed)
+    whole = surroundings_of(graph).calls * sum(bytes_in_all_layers(graph, value) for value in needed)
     stretches = round(math.sqrt(whole / max(1, widths[len(widths) // 10])) * saved[-1] / whole) if widths else 1
     around: dict[int, list[int]] = defaultdict(list)
     for index, nbytes in enumerate(saved):

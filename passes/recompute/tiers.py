@@ -10,6 +10,7 @@ from functools import partial
 from lowtide.compat.schemas import OpOverload
 from lowtide.cost.estimate import Model
 from lowtide.cost.timing import arithmetic_seconds
+from lowtide.graph.intrinsics import surroundings_of
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.kinds import is_heavy, is_inlinable
 from lowtide.graph.layers.runs import bytes_in_all_layers, copies
@@ -27,13 +28,14 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         return
     estimate = candidate.estimate
     graph, boundary = with_boundary(candidate.graph, context.model)
-    saved, worthwhile = _saved(graph, boundary, set()), policy().recompute_worthwhile * estimate.peak
+    peak = estimate.peak / surroundings_of(graph).calls  # each call's share
+    saved, worthwhile = _saved(graph, boundary, set()), policy().recompute_worthwhile * peak
     times, anchored = _seconds_to_repeat(graph, boundary, context.model), anchors(graph, boundary)
     earlier: set[Op] = set()
     for rate in policy().recompute_rates:
         if saved < worthwhile:
             return
-        worth = rate * estimate.peak / estimate.seconds  # bytes per second
+        worth = rate * peak / estimate.seconds  # bytes per second
         while True:
             repeated = ops_to_repeat(graph, boundary, {op: int(time * worth) for op, time in times.items()}.get)
             feeding = {graph.producer.get(graph.base(value)) for op in repeated for value in op.operands}

@@ -1,107 +1,392 @@
-"""What each of two gloo processes runs for test_distributed.py. They meet through a file."""
+"""What each process runs for test_distributed.py: deep models, each trained beside an eager twin."""
 
-import traceback
+import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
-from tests.integration.common import TiedModel, assert_trains_like_eager, batches, unchanged
+import lowtide
+from lowtide.measure.meter import MIB, working_bytes
+from lowtide.runtime.steps import training_steps
+from tests.integration.common import loss_of, unchanged, with_aten, with_inductor
 
-RANKS = 2
-
-
-def replicated(model, **settings):
-    model = DistributedDataParallel(model, **settings)
-    return model, model.no_sync
-
-
-def sharded(model, *, reshard=True):
-    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (RANKS,)), reshard_after_forward=reshard)
-    for block in model.blocks:
-        shard(block)
-    shard(model)
-
-    class Unsynchronised:
-        def __enter__(self):
-            model.set_requires_gradient_sync(False)
-
-        def __exit__(self, *_):
-            model.set_requires_gradient_sync(True)
-
-    return model, Unsynchronised
+WIDTH, VOCAB, LAYERS = 48, 1200, 6
+leanest = partial(with_aten, budget="min")
 
 
-WRAPPERS = {
-    "ddp": replicated,
-    "ddp_with_views_and_unused": partial(replicated, gradient_as_bucket_view=True, find_unused_parameters=True),
-    "fsdp": sharded,
-    "fsdp_kept_whole": partial(sharded, reshard=False),
-}
-# A wrapper, and what `apply_passes` is given: the model before it is wrapped or after, or more.
-SCENARIOS = [
-    ("ddp", "model"),
-    ("ddp", "wrapped model"),
-    ("ddp", "step"),
-    ("ddp_with_views_and_unused", "model and optimizer"),
-    ("fsdp", "model"),
-    ("fsdp", "step"),
-    ("fsdp_kept_whole", "wrapped model and optimizer"),
-]
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.up, self.down = nn.Linear(WIDTH, 8 * WIDTH), nn.Linear(8 * WIDTH, WIDTH)
+
+    def forward(self, hidden, mask):
+        heads = self.mix(self.norm(hidden)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        hidden = hidden + F.scaled_dot_product_attention(*heads.unbind(), mask).transpose(1, 2).flatten(2)
+        return hidden + self.down(F.gelu(self.up(hidden)))
 
 
-def train(wrapper, target, model, prepare):
-    def at(*targets):
-        return prepare if target in targets else unchanged
+class Model(nn.Module):
+    """The loop over the layers is in the same function as the loss. Without `with_loss`, it returns the logits."""
 
-    model, no_sync = WRAPPERS[wrapper](at("model", "model and optimizer")(model))
-    model = at("wrapped model", "wrapped model and optimizer")(model)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
-    optimizer = at("model and optimizer", "wrapped model and optimizer")(optimizer)
+    checkpoints = False
 
-    def backward(batch, context):
-        with context():
-            loss, _ = model(*batch)
-            (loss / 2).backward()
-        return loss.detach()
+    def __init__(self, layers=LAYERS):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=False)
+        self.layers = nn.ModuleList(Layer() for _ in range(layers))
 
-    @at("step")
-    def step(first, second):
-        losses = backward(first, no_sync), backward(second, nullcontext)
+    def forward(self, tokens, with_loss=True):
+        hidden, places = self.embedding(tokens), torch.arange(tokens.shape[1])
+        mask = (places[:, None] >= places) & ((tokens > 100) | (places == 0))[:, None, None]
+        for layer in self.layers:
+            hidden = checkpoint(layer, hidden, mask, use_reentrant=False) if self.checkpoints else layer(hidden, mask)
+        logits = self.head(hidden)
+        return loss_of(logits, tokens.roll(1)) if with_loss else logits
+
+
+def batch(number, rows=8, length=96, rank=None):
+    seed = 100 * number + (dist.get_rank() if rank is None else rank)
+    return torch.randint(VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def uneven(number):
+    """Another shape on each rank and at each step."""
+    return batch(number, rows=9 - 3 * (dist.get_rank() % 2), length=96 - 8 * (number % 2))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9)
+
+
+def changes(model):
+    """What training has added to each weight."""
+    module = getattr(model, "module", model)
+    pairs = zip(module.parameters(), Model(len(module.layers)).parameters(), strict=True)
+    return [(x.full_tensor() if isinstance(x, DTensor) else x).detach() - start for x, start in pairs]
+
+
+def assert_same_weights(model, eager, tolerance=1e-4):
+    for ours, theirs in zip(changes(model), changes(eager), strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def train(model, optimizer, data, loss=lambda model, tokens: model(tokens)):
+    for tokens in data:
+        loss(model, tokens).backward()
         optimizer.step()
         optimizer.zero_grad()
-        return losses
-
-    # The ranks' data differ, so an update before the reduction would part their weights.
-    data = [batches(2, seed=RANKS * index + dist.get_rank()) for index in range(3)]
-    losses = torch.stack([loss for pair in data for loss in step(*pair)])
-    logits = model(*data[0][0])[1].detach()  # read only after the next update
-    step(*data[0])
-    weights = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in model.state_dict().items()}
-    for name, weight in weights.items():
-        everyones = [torch.empty_like(weight) for _ in range(RANKS)]
-        dist.all_gather(everyones, weight)
-        assert torch.equal(*everyones), f"the ranks disagree on {name}"
-    return {"losses": losses, "logits": logits, **weights}, partial(step, *data[0])
+    return model
 
 
-def run(rank, folder, scenarios):
-    """Saves, by scenario, the share of eager's peak or the traceback. After a failure the ranks may be out of step."""
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timedelta(minutes=3))
-    outcomes = {}
-    try:
-        for scenario in scenarios:
-            torch.compiler.reset()
-            outcomes[scenario] = assert_trains_like_eager(TiedModel, partial(train, *scenario)).share
-    except Exception:
-        outcomes[scenario] = traceback.format_exc()
-    torch.save(outcomes, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+def peak_of(model, loss=lambda model, tokens: model(tokens)):
+    return working_bytes(lambda: (loss(model, batch(0)).backward(), model.zero_grad()))
+
+
+def replicated(prepare):
+    return DistributedDataParallel(prepare(Model()), bucket_cap_mb=0.1)
+
+
+def sharded(prepare, mesh=None, *, head=False, **settings):
+    model, mesh = prepare(Model()), mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for part in (*model.layers, *[model.head] * head, model):
+        fully_shard(part, mesh=mesh, **settings)
+    return model
+
+
+def loss_outside(model, tokens):
+    return loss_of(model(tokens, with_loss=False), tokens.roll(1))
+
+
+def ddp_hooks_agree_whatever_the_plans(prepare=with_aten):
+    """Each hook holds a collective of its weight's size, which fails or hangs if the ranks' orders differ."""
+
+    def trained(prepare):
+        model, order = replicated(prepare), []
+        for name, weight in model.named_parameters():
+            weight.register_hook(lambda g, name=name: order.append(name) or dist.all_reduce(g.clone()))
+        return train(model, sgd(model), map(uneven, range(3))), order
+
+    model, order = trained(partial(prepare, budget=("min", "1GiB")[dist.get_rank() % 2]))
+    assert ("parts" in {each.rule for each in lowtide.explain().rewrites}) == (dist.get_rank() % 2 == 0)
+    eager, eager_order = trained(unchanged)
+    dist.all_gather_object(orders := [None] * dist.get_world_size(), order)
+    assert all(each == order for each in orders)
+    assert sorted(order) == sorted(eager_order)
+    assert_same_weights(model, eager)
+
+
+def ddp_reduces_during_the_last_part():
+    model = replicated(leanest)
+    train(model, sgd(model), map(batch, range(2)))
+    with torch.profiler.profile() as profile:
+        model(batch(2)).backward()
+    names = [each.name for each in sorted(profile.events(), key=lambda each: each.time_range.start)]
+    after_first_bucket = names[names.index("c10d::allreduce_") :]
+    assert sum(name.endswith("flash_attention_for_cpu_backward") for name in after_first_bucket) == LAYERS
+    assert "parts" in {each.rule for each in lowtide.explain().rewrites}
+
+
+def ddp_accumulates_in_mixed_precision():
+    def trained(prepare):
+        model = replicated(prepare)
+        optimizer = sgd(model)
+        for number in range(4):
+            with nullcontext() if number % 2 else model.no_sync():
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = model(batch(number))
+                loss.backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    assert_same_weights(trained(leanest), trained(unchanged), tolerance=0.03)
+
+
+def ddp_with_a_rank_that_runs_out_of_batches():
+    def trained(prepare):
+        model = replicated(prepare)
+        with model.join():
+            return train(model, sgd(model), map(batch, range(3 - dist.get_rank() % 2)))
+
+    assert_same_weights(trained(with_aten), trained(unchanged))
+
+
+def ddp_with_the_loss_outside():
+    models = [replicated(prepare) for prepare in (leanest, unchanged)]
+    assert_same_weights(*(train(each, sgd(each), map(batch, range(3)), loss_outside) for each in models))
+    assert 4 * peak_of(models[0], loss_outside) < peak_of(models[1], loss_outside)
+
+
+def ddp_step_updates_each_bucket():
+    """Clipping must wait. Here it changes nothing, and only the odd ranks do it."""
+
+    def trained(prepare, clips):
+        model = replicated(unchanged)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
+
+        def step(tokens):
+            model(tokens).backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad(set_to_none=True)
+
+        def clipping_step(tokens):
+            model(tokens).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+
+        run = prepare(clipping_step if clips else step)
+        for number in range(3):
+            run(batch(number, rows=1, length=8))
+        return model, working_bytes(partial(run, batch(3, rows=1, length=8)))
+
+    clips = dist.get_rank() % 2 == 1
+    model, peak = trained(with_aten, clips)
+    details = [each.detail for each in lowtide.explain().rewrites]
+    assert_same_weights(model, trained(unchanged, clips)[0], tolerance=1e-3)
+    assert any("buckets" in each for each in details) != clips
+    assert (peak < sum(weight.nbytes for weight in model.parameters()) / 2) != clips
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def ddp_step_with_weights_in_another_layout():
+    def trained(prepare):
+        torch.manual_seed(0)
+        convolutions = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(12)))
+        model = DistributedDataParallel(convolutions.to(memory_format=torch.channels_last), bucket_cap_mb=0.001)
+        optimizer = sgd(model)
+
+        @prepare
+        def step(images):
+            model(images).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for number in range(3):
+            step(batch(number, 8, 64).view(2, 4, 8, 8) / VOCAB)
+        return model.state_dict()
+
+    ours = trained(with_aten)
+    assert any("buckets" in each.detail for each in lowtide.explain().rewrites)
+    torch.testing.assert_close(ours, trained(unchanged))
+
+
+def fsdp_plans_the_stack(prepare=leanest):
+    def gathers_of(model):
+        gather = _fsdp_param_group.foreach_all_gather
+        with mock.patch.object(_fsdp_param_group, "foreach_all_gather", wraps=gather) as counted:
+            model(batch(0)).backward()
+        model.zero_grad()
+        return counted.call_count
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lowtide.LowtideWarning)
+        model, eager = sharded(prepare), sharded(unchanged)
+        assert_same_weights(*(train(each, sgd(each), map(batch, range(2))) for each in (model, eager)))
+    layers = [run for run in training_steps()[0].runs if run.program.callers.calls > 1]
+    assert (len(layers), len({run.runner for run in layers})) == (LAYERS, 1)
+    eager.checkpoints = True
+    assert gathers_of(model) == gathers_of(eager)
+    assert 3 * peak_of(model) < peak_of(eager)
+
+
+def fsdp_keeps_one_budget():
+    for budget in (9 * MIB, 16 * MIB):
+        torch.compiler.reset()
+        model = sharded(partial(with_aten, budget=budget))
+        optimizer = sgd(model)
+        held = sum(weight.to_local().nbytes for weight in model.parameters())
+        first = working_bytes(partial(train, model, optimizer, [batch(0)]), settle=False)
+        later = working_bytes(partial(train, model, optimizer, [batch(1)]))
+        assert held + first <= budget
+        assert budget / 2 < 2 * held + later <= budget
+
+
+def fsdp_accumulates_uneven_batches_in_mixed_precision():
+    def trained(prepare):
+        model = sharded(prepare, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        optimizer = sgd(model)
+        for number in range(4):
+            model.set_requires_gradient_sync(number % 2 == 1)
+            model(uneven(number)).backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    assert_same_weights(trained(leanest), trained(unchanged), tolerance=0.05)
+
+
+def fsdp_with_a_head_of_its_own_and_the_loss_outside():
+    models = [sharded(prepare, head=True) for prepare in (leanest, unchanged)]
+    assert_same_weights(*(train(each, sgd(each), map(batch, range(3)), loss_outside) for each in models))
+    assert 6 * peak_of(models[0], loss_outside) < peak_of(models[1], loss_outside)
+
+
+def fsdp_resumes_from_a_distributed_checkpoint():
+    saved, resumed, eager = sharded(with_aten), sharded(with_aten), sharded(unchanged)
+    optimizer, fresh = sgd(saved), sgd(resumed)
+    train(saved, optimizer, map(batch, range(2)))
+    dcp.save(state_of(saved, optimizer), checkpoint_id="checkpoint")
+    dcp.load(state := state_of(resumed, fresh), checkpoint_id="checkpoint")
+    set_state_dict(resumed, fresh, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    assert_same_weights(train(resumed, fresh, [batch(2)]), train(eager, sgd(eager), map(batch, range(3))))
+
+
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def split(model, mesh, head):
+    styles = {"layers.*.up": ColwiseParallel(), "layers.*.down": RowwiseParallel(), "head": head}
+    return parallelize_module(model, mesh, styles)
+
+
+def tensor_parallel(prepare=leanest):
+    """The head stays split by vocabulary. One rank plans for speed, and the last batch is shorter."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    prepare = partial(prepare, budget="1GiB" if dist.get_rank() == 1 else "min")
+    models = [each(split(Model(3), mesh, ColwiseParallel(use_local_output=False))) for each in (prepare, unchanged)]
+    data = [batch(0, rank=0), batch(1, length=80, rank=0)]
+    with loss_parallel():
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.2, foreach=False) for each in models]
+        assert_same_weights(*map(partial(train, data=data), models, optimizers))
+        ours, theirs = map(peak_of, models)
+    assert dist.get_rank() == 1 or 3 * ours < theirs
+
+
+def tensor_parallel_whole_step():
+    def trained(prepare):
+        model = split(Model(2), mesh, ColwiseParallel(output_layouts=Replicate()))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9, foreach=False)
+        step = prepare(lambda tokens: train(model, optimizer, [tokens]) and None)
+        for number in range(3):
+            step(batch(number, rank=0))
+        return model
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    assert_same_weights(trained(leanest), trained(unchanged))
+
+
+def tensor_parallel_inside_fsdp():
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("data", "tensor"))
+    head = partial(ColwiseParallel, output_layouts=Replicate())
+    models = [
+        sharded(lambda x, each=each: each(split(x, mesh["tensor"], head())), mesh["data"])
+        for each in (leanest, unchanged)
+    ]
+    data = [batch(number, rank=mesh.get_local_rank("data")) for number in range(2)]
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.2, foreach=False) for each in models]
+    assert_same_weights(*map(partial(train, data=data), models, optimizers))
+
+
+def a_rank_that_cannot_compile_runs_eagerly_beside_the_others():
+    failing = mock.patch("lowtide.capture.backend._compile", side_effect=KeyError("planted"))
+    model, eager = replicated(partial(leanest, strict=False)), replicated(unchanged)
+    if dist.get_rank() == 1:
+        with failing, pytest.warns(lowtide.LowtideWarning, match="on rank 1 of .*planted"):
+            train(model, sgd(model), map(batch, range(3)))
+    else:
+        train(model, sgd(model), map(batch, range(3)))
+    assert_same_weights(model, train(eager, sgd(eager), map(batch, range(3))))
+
+
+def a_rank_over_its_budget_raises_and_the_others_time_out():
+    is_short = dist.get_rank() == 1
+    model = with_aten(Model(1), budget="64KiB" if is_short else "1GiB")
+    model = DistributedDataParallel(model, process_group=(group := dist.new_group()))
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+    error, text = (lowtide.BudgetError, "on rank 1 of .* cannot be met") if is_short else (RuntimeError, "Timed out")
+    with pytest.raises(error, match=text):
+        model(batch(0)).backward()
+    dist.barrier()
+
+
+SCENARIOS = {
+    each.__name__: each
+    for each in (
+        ddp_hooks_agree_whatever_the_plans,
+        ddp_reduces_during_the_last_part,
+        ddp_accumulates_in_mixed_precision,
+        ddp_with_a_rank_that_runs_out_of_batches,
+        ddp_with_the_loss_outside,
+        ddp_step_updates_each_bucket,
+        ddp_step_with_weights_in_another_layout,
+        fsdp_plans_the_stack,
+        fsdp_keeps_one_budget,
+        fsdp_accumulates_uneven_batches_in_mixed_precision,
+        fsdp_with_a_head_of_its_own_and_the_loss_outside,
+        fsdp_resumes_from_a_distributed_checkpoint,
+        tensor_parallel,
+        tensor_parallel_whole_step,
+        tensor_parallel_inside_fsdp,
+        a_rank_that_cannot_compile_runs_eagerly_beside_the_others,
+        a_rank_over_its_budget_raises_and_the_others_time_out,
+    )
+} | {
+    "ddp_in_generated_code": partial(ddp_hooks_agree_whatever_the_plans, with_inductor),
+    "fsdp_in_generated_code": partial(fsdp_plans_the_stack, partial(with_inductor, budget="min")),
+    "tensor_parallel_in_generated_code": partial(tensor_parallel, with_inductor),
+}

@@ -1,26 +1,37 @@
-"""DistributedDataParallel and FSDP2. One pair of processes runs all the selected scenarios."""
+"""DDP, FSDP2 and tensor parallelism. One group of processes of each size runs all its selected scenarios."""
 
-import sys
+from functools import cache, partial
 
 import pytest
-import torch
 
-from tests.integration import ranks
+from tests.integration import ranks, wrappers
+from tests.integration.processes import assert_passed, on_ranks
+
+SCENARIOS = ranks.SCENARIOS | {
+    "_".join(each).replace(" ", "_"): partial(wrappers.stays_in_step, *each) for each in wrappers.SCENARIOS
+}
+ON_FOUR = [
+    "ddp_hooks_agree_whatever_the_plans",
+    "ddp_accumulates_in_mixed_precision",
+    "fsdp_accumulates_uneven_batches_in_mixed_precision",
+    "fsdp_resumes_from_a_distributed_checkpoint",
+    "tensor_parallel",
+    "tensor_parallel_inside_fsdp",
+]
 
 
 @pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
-    selected = [item.callspec.params["scenario"] for item in request.session.items if item.module is request.module]
-    folder = tmp_path_factory.mktemp("ranks")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        torch.multiprocessing.spawn(ranks.run, (folder, selected), nprocs=ranks.RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(ranks.RANKS)]
+def failures_on(request, tmp_path_factory):
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+
+    @cache
+    def failures_on(count):
+        names = [each["name"] for each in selected if each["count"] == count]
+        return on_ranks(count, tmp_path_factory.mktemp("ranks"), {name: SCENARIOS[name] for name in names})
+
+    return failures_on
 
 
-@pytest.mark.parametrize("scenario", ranks.SCENARIOS, ids=lambda scenario: "-".join(scenario).replace(" ", "_"))
-def test_ranks_stay_in_step_and_match_eager(scenario, outcomes):
-    shares = [by_scenario.get(scenario, "not run, since an earlier scenario failed") for by_scenario in outcomes]
-    if failures := [share for share in shares if isinstance(share, str)]:
-        pytest.fail("\n".join(failures), pytrace=False)
-    assert max(shares) < 1 / 3
+@pytest.mark.parametrize(("count", "name"), [*((2, name) for name in SCENARIOS), *((4, name) for name in ON_FOUR)])
+def test_ranks_match_eager(count, name, failures_on):
+    assert_passed(failures_on(count)[name])

@@ -8,6 +8,7 @@ from lowtide.capture.patches import (  # noqa: F401
     alignments,
     asserts,
     backward,
+    buckets,
     calls,
     checkpoints,
     defaults,

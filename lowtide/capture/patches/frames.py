@@ -6,6 +6,7 @@ function eagerly. It also does so, permanently, once it has compiled a function 
 
 from __future__ import annotations
 
+import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +14,17 @@ from typing import Any
 from torch import Tensor
 from torch._dynamo import convert_frame
 from torch._dynamo.exc import TorchRuntimeError, Unsupported, UserError
-from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
-from lowtide.capture.fallbacks import SkippedFrame
+from lowtide.capture.fallbacks import Fallbacks, SkippedFrame
 from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
+from lowtide.compat.dynamo import graph_break_of
+from lowtide.compat.frames import modules_being_called
+from lowtide.compat.fsdp import Sharded
 from lowtide.compat.symbolic import hint_of
 from lowtide.remarks import Edit, Refusal
 
@@ -45,6 +49,7 @@ class _Conversion:
 
     causes: list[str] = field(default_factory=list)
     failed_under_handler: bool = False
+    is_bookkeeping: bool = False
 
 
 _conversion: ContextVar[_Conversion | None] = ContextVar("conversion", default=None)
@@ -58,6 +63,9 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
     if code in told.at_limit:
         told.before_limit(told.at_limit[code])
         return _as_written()
+    call = _call_from_sharded_loop(code, told)
+    if call in told.bookkeeping:
+        return _as_written()
     token = _conversion.set(conversion)
     try:
         converted = convert(converter, frame, cache_entry, *args, **kwargs)
@@ -69,11 +77,34 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
         return _as_written()
     else:
         told.after_conversion(code)
+        if call and conversion.is_bookkeeping:
+            told.bookkeeping.add(call)
+            return _as_written()
         return converted
     finally:
         _conversion.reset(token)
     told.before_limit(told.at_limit[code])
     return _as_written()
+
+
+def _call_from_sharded_loop(code: Any, told: Fallbacks) -> tuple[Any, ...] | None:
+    """With the line that it is called from, since one decorator's code may wrap any function."""
+    loops = {skipped for skipped, frame in told.skipped.items() if frame.is_sharded}
+    frames = traceback.walk_stack(None) if loops else ()
+    return next(((code, frame.f_code, line) for frame, line in frames if frame.f_code in loops), None)
+
+
+@intercepts(OutputGraph, "call_user_compiler", Reach.BACKWARD)
+def _note_bookkeeping(compile_graph: Any, output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function of integers alone, such as one that makes a mask, is better left as it is.
+
+    transformers sees that a mask is causal, and drops it, only if it is not traced. The layers' graph could not tell.
+    """
+    if conversion := _conversion.get():
+        values = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
+        has_floats = any(isinstance(value, Tensor) and value.is_floating_point() for value in values)
+        conversion.is_bookkeeping = not has_floats and graph_break_of(module) is None
+    return compile_graph(output, module, *args, **kwargs)
 
 
 def _as_written() -> ConvertFrameReturn:
@@ -120,7 +151,8 @@ def _note_skip(run: Any, tx: Any) -> None:
         if tx.parent is None and (trace.in_loop or is_under_handler(tx)):
             place = "a loop" if trace.in_loop else "a try or with block"
             nbytes = max(map(_activation_bytes, trace.own_nodes), default=0)
-            _skipped[code] = SkippedFrame(code.co_name, f"{code.co_filename}:{tx.lineno}", place, nbytes)
+            is_sharded = bool(Sharded(next(reversed(modules_being_called()), None)))
+            _skipped[code] = SkippedFrame(code.co_name, f"{code.co_filename}:{tx.lineno}", place, nbytes, is_sharded)
         if code in _skipped:
             fallbacks().skipped[code] = _skipped[code]
         raise
