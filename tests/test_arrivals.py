@@ -75,7 +75,7 @@ def rules_of(model):
 
 @pytest.mark.parametrize(
     ("options", "rule"),
-    [({"budget": "1GiB"}, None), ({"budget": "min", "disable": ["parts"]}, "recompute"), ({"budget": "min"}, "parts")],
+    [({"budget": "1GiB"}, None), ({"budget": "min", "disable": ["parts"]}, "shard"), ({"budget": "min"}, "parts")],
 )
 def test_hooks_fire_once_in_eagers_order_and_in_the_middle(options, rule):
     model, eager = compiled(Deep(), **options), Deep()

@@ -60,7 +60,9 @@ def _with_range_checks(graph: Graph, *, labels_too: bool) -> Graph:
             is_wanted = target_of(indices.device).is_cpu and (labels_too or check is not _LABELS)
             if is_wanted and key not in seen and _comes_from_data(graph, indices):
                 seen.add(key)
-                place = first if _needs_only_integers(graph, indices) else replacements.setdefault(op, [op])
+                # Checked first, the codes of every quantised weight would be unpacked at once.
+                is_early = _needs_only_integers(graph, indices) and not _is_unpacked(graph, indices)
+                place = first if is_early else replacements.setdefault(op, [op])
                 place.insert(len(place) - (place is not first), Op(check, key, {}, (), origin=op.origin))
     if not seen:
         return graph
@@ -109,6 +111,10 @@ def _comes_from_data(graph: Graph, indices: Value) -> bool:
 def _needs_only_integers(graph: Graph, indices: Value) -> bool:
     """Whether `indices` depends on integers only. Its check can then run first, where it divides no segment."""
     return not any(op.is_ordered or any(x.is_floating for x in op.operands) for op in graph.ancestors([indices]))
+
+
+def _is_unpacked(graph: Graph, indices: Value) -> bool:
+    return any(op.checkpointed and x.dtype is torch.uint8 for op in graph.ancestors([indices]) for x in op.operands)
 
 
 def _releasing_early(graph: Graph) -> Graph:

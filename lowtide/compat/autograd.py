@@ -36,8 +36,8 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks_of(tensor: Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def has_hooks_on_grad(tensor: Tensor) -> bool:

@@ -74,8 +74,10 @@ class Unwrapped(Plain):
             self._places.append({span[0]: self._starts[index]} | {at: len(aligned) + n for n, at in enumerate(others)})
             aligned += (results[count + at] for at in others)
         output.args = ([*results[:count], *aligned],)
+        module.graph.set_codegen(fx.graph.CodeGen())  # the old one would nest the results as they were traced
         for tangent in filter(_is_object, module.graph.find_nodes(op="placeholder")[self._starts[-1] :]):
             module.graph.erase_node(tangent)
+        module.recompile()
 
     def of_graph(self, returns: Returns) -> Returns:
         at = self._returned
@@ -116,11 +118,10 @@ class Unwrapped(Plain):
         meta, first = self._gradients[index], results[self._starts[index]]
         if first is None or not isinstance(meta, SubclassCreationMeta):
             return first
-        span = range(meta.flat_tensor_start_idx + meta.arg_count)
-        parts = {traced: results[place] for traced, place in self._places[index].items()}
-        return meta.creation_fn(
-            [parts.get(at, self._objects.get(self._returned[-1] + at)) for at in span], is_runtime=True
-        )
+        start = meta.flat_tensor_start_idx
+        parts: Any = {at: self._objects.get(self._returned[-1] + at) for at in range(start, start + meta.arg_count)}
+        parts |= {traced: results[place] for traced, place in self._places[index].items()}
+        return meta.creation_fn([*[None] * start, *parts.values()], is_runtime=True)
 
     def gradients(self, results: Sequence[Any]) -> Sequence[Any]:
         return [self.gradient(index, results) for index in range(len(self._gradients))]

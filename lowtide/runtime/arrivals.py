@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.compat.autograd import has_gradient_hooks, has_hooks_on_grad, will_run, without_autocast
+from lowtide.compat.autograd import gradient_hooks_of, has_hooks_on_grad, will_run, without_autocast
 from lowtide.compat.collectives import is_distributed
 from lowtide.compat.unwrapping import Plain
 
@@ -22,7 +22,7 @@ Paused = Generator[dict[int, Any], None, Sequence[Any]]
 
 def are_awaited(inputs: Sequence[Tensor]) -> bool:
     """DDP's hooks are in C++, where they cannot be seen."""
-    return is_distributed() or any(has_gradient_hooks(each) or has_hooks_on_grad(each) for each in inputs)
+    return is_distributed() or any(gradient_hooks_of(each) or has_hooks_on_grad(each) for each in inputs)
 
 
 def chained(indices: Sequence[int], inputs: Sequence[Tensor]) -> Tensor | None:

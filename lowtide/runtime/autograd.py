@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowtide.compat.aot import Convention
 from lowtide.compat.autograd import can_be_called_early, graph_is_kept, is_view, without_autocast
 from lowtide.compat.batching import is_batched, one_at_a_time
+from lowtide.compat.ddp import active_ddp
 from lowtide.graph.intrinsics import cut_of, eager_reads_of
 from lowtide.passes.backward.deliveries import order_of_arrival
 from lowtide.runtime.arrivals import Arrivals, are_awaited, baton, chained
@@ -34,6 +35,11 @@ class Differentiable:
         trained = [args[index] for index in self.trained]
         return Lowtide.apply(self, chained(self.trained, trained) if are_awaited(trained) else None, *args)
 
+    def steady(self, args: Sequence[Any]) -> frozenset[int]:
+        """The graph's inputs that count as saved. Under DDP no weight is updated between forward and backward."""
+        weights = [] if active_ddp() is None else [at for at, arg in enumerate(args) if isinstance(arg, nn.Parameter)]
+        return frozenset(self.parts.within(weights))
+
 
 class Lowtide(torch.autograd.Function):
     """With a `chain`, the gradients reach the inputs through that."""
@@ -43,7 +49,7 @@ class Lowtide(torch.autograd.Function):
         returns, inputs = graph.returns, graph.unwrap(args)
         assert graph.program.returns
         step, run = graph.program.prepare(args, inputs)
-        runner = run.runner if chain is None else run.runner.overlapping()
+        runner = run.runner if chain is None else run.runner.overlapping(graph.steady(args))
         sizes, count = runner.sizes_for(run.sizes), graph.program.returns.count
         results = runner.forward(list(inputs), sizes)
         if step.ledger:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,6 +75,7 @@ class Runner:
         # would wait for the device.
         self._scale = cut.values.index(scale) if has_data and scale and scale.device.type == "cpu" else None
         self._lean: dict[Any, Runnable | None] = {}
+        self._overlapping: dict[frozenset[int], tuple[Runner | None, Refusal | None]] = {}
         self._shortened = next((op.target for op in plan.graph.ops if getattr(op.target, "leaves_last", False)), None)
         self.halves = halves_of(plan.graph, original, _room(plan, options), wants_reserve=self._scale is not None)
         self._forward = self._runnable(_verified(self.halves.forward, original), options, is_step=True)
@@ -89,27 +89,18 @@ class Runner:
             if isinstance(gradient, Value) and backward.nbytes(gradient) >= _WORTH_ADDING_BYTES
         ]
 
-    def overlapping(self) -> Runner:
-        """The same plan, for a backward whose gradients are awaited one by one."""
-        runner, refusal = self._overlapping
+    def overlapping(self, steady: frozenset[int]) -> Runner:
+        """The same plan, for a backward whose gradients are awaited. The inputs at `steady` stay as they are."""
+        if steady not in self._overlapping:
+            with undisturbed():
+                self._overlapping[steady] = self._with_last_part(steady)
+        runner, refusal = self._overlapping[steady]
         if refusal:
             note_refusal(refusal)
         return runner or self
 
     def sizes_for(self, sizes: Sizes) -> Sizes:
         return with_last_rows(self._shortened, sizes) if self._shortened else sizes
-
-    @cached_property
-    def _overlapping(self) -> tuple[Runner | None, Refusal | None]:
-        with undisturbed():
-            plan, executor = self.plan, self.plan.executor
-            if not self.has_data or self._has_arena or (graph := with_last_part_written_out(plan.graph)) is None:
-                return None, None
-            before, after = (Model(executor, each.sizes).estimate(each).working for each in (plan.graph, graph))
-            if after - before > _room(plan, self._options, _LAST_PART_SHARE):
-                return None, Refusal("parts", _ALL_AT_ONCE, hint='disable=["parts"] lets hooks overlap backward')
-            plan, is_guess = replace(plan, graph=graph), self._stays_lean
-            return Runner(plan, self._original, self.expected, self._options, has_data=True, is_guess=is_guess), None
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
@@ -164,6 +155,16 @@ class Runner:
             return self._backwards[key](saved, sizes)
         with arena.serving():
             return list(map(arena.moved_out, self._backwards[key](saved, sizes)))
+
+    def _with_last_part(self, steady: frozenset[int]) -> tuple[Runner | None, Refusal | None]:
+        plan = self.plan
+        if not self.has_data or self._has_arena or (graph := with_last_part_written_out(plan.graph, steady)) is None:
+            return None, None
+        before, after = (Model(plan.executor, each.sizes).estimate(each).working for each in (plan.graph, graph))
+        if after - before > _room(plan, self._options, _LAST_PART_SHARE):
+            return None, Refusal("parts", _ALL_AT_ONCE, hint='disable=["parts"] lets hooks overlap backward')
+        plan, is_guess = replace(plan, graph=graph), self._stays_lean
+        return Runner(plan, self._original, self.expected, self._options, has_data=True, is_guess=is_guess), None
 
     def _forward_in_arena(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """Run forward in a new arena. If there is a backward, the arena is appended to what is saved for it."""

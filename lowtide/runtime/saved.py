@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.autograd import release_saved_tensors, version_of, watcher_of
+from lowtide.compat.autograd import graph_is_kept, release_saved_tensors, version_of, watcher_of
 from lowtide.compat.dataless import has_data
 from lowtide.passes.backward.halves import Halves
 
@@ -35,6 +35,8 @@ class Saved:
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
         # A subclass cannot have a watcher, so note its version. Held, an output on demand would keep its operands.
         self._subclasses = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
+        # One without a gradient is given to the graph as a detached twin, which nothing else holds.
+        self._twins = [each for each in subclasses if isinstance(each, Tensor) and not each.requires_grad]
         self._numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
         self._count = len(values)
 
@@ -44,6 +46,7 @@ class Saved:
             if (tensor := reference()) is not None and version_of(tensor) != version:
                 raise modified(f"a tensor of shape {list(tensor.shape)}")
         release_saved_tensors(ctx)
+        self._twins = self._twins if graph_is_kept() else []
         return values
 
     @property

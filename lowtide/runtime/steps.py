@@ -69,7 +69,7 @@ class Step:
     is_explained: bool = field(default_factory=is_collecting)
     number: int = field(default_factory=step_numbers.__next__)
     ledger: Ledger | None = None
-    ddp: Callable[[], Any] = lambda: None  # the wrapper that its first graph ran in
+    ddp: Callable[[], Any] = lambda: None  # the wrapper that a graph of it ran in
     _copies: dict[tuple[object, int], SharedCopies] = field(default_factory=dict)
 
     @property
@@ -96,7 +96,7 @@ class Step:
     def add(self, program: Program, runner: Runner, sizes: Sizes, args: Sequence[Any]) -> Run:
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         run = Run(program, runner, sizes, inputs_in(args, is_first=not self.runs), is_real, target_of(_CPU))
-        if not self.runs and (ddp := active_ddp()) is not None:
+        if (ddp := active_ddp()) is not None:
             self.ddp = weakref.ref(ddp)
         self.runs.append(run)
         return run

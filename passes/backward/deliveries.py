@@ -62,7 +62,7 @@ def _last_main_op(graph: Graph, ops: Sequence[Op], needs: dict[Op, list[Op]], gr
             continue
         seen.add(op)
         is_light = not (is_heavy(op) or op.is_ordered or isinstance(op.target, Loop))
-        if op.is_view or (is_light and all(value.numel in sizes for value in op.values)):
+        if op.is_view or (is_light and (op.writes or all(value.numel in sizes for value in op.values))):
             pending += needs[op]
         else:
             last = max(last, graph.position[op])

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from lowtide.graph.intrinsics import PART, SETTLE, Loop, cut_of
+from lowtide.graph.intrinsics import PART, SETTLE, Loop, cut_of, eager_reads_of
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import Sizes, evaluate
@@ -19,8 +19,11 @@ from lowtide.policy import policy
 aten = torch.ops.aten
 
 
-def with_last_part_written_out(graph: Graph) -> Graph | None:
-    """None if no loop finishes most gradients. The result's sizes are those of `with_last_rows`."""
+def with_last_part_written_out(graph: Graph, steady: frozenset[int]) -> Graph | None:
+    """None if no loop finishes most gradients. The result's sizes are those of `with_last_rows`.
+
+    The inputs at `steady` do not change before backward, so it may read them again without a copy.
+    """
     sources, cut = graph.ancestors(graph.returned), cut_of(graph)
     loops = [op for op in graph.ops if op in sources and _makes_most_gradients(graph, op)]
     if not cut or not loops or not _is_plain(loops[-1].target):
@@ -37,7 +40,11 @@ def with_last_part_written_out(graph: Graph) -> Graph | None:
     needed = ordered(graph, [cut])
     forward = set(needed.ops[: needed.position[cut]])
     turn = max((graph.position[each] for each in (shorter, *part) if each in forward), default=graph.position[shorter])
-    return with_exposed_copied(ordered(graph, [*graph.ops[: turn + 1], cut]))
+    graph = ordered(graph, [*graph.ops[: turn + 1], cut])
+    if reads := eager_reads_of(cut):
+        kwargs = {**cut.kwargs, "eager_reads": replace(reads, indirect=reads.indirect | steady)}
+        graph = graph.replacing({cut: [cut.but(kwargs=kwargs)]})
+    return with_exposed_copied(graph)
 
 
 def with_last_rows(loop: Loop, sizes: Sizes) -> Sizes:

@@ -66,11 +66,14 @@ def _heads(nodes: list[Node], inputs: Sequence[Any]) -> list[Node]:
     """The earliest call that the graph can be cut at, and the heads after it."""
     placeholders = [node for node in nodes if node.op == "placeholder"]
     weights = {node for node, given in zip(placeholders, inputs, strict=True) if isinstance(given, nn.Parameter)}
+    # A table of positions is wide too, but it comes from vectors and integers alone, and layers read it.
+    features = weights | {node for node in placeholders if _is_matrix(_value(node))}
     for node in nodes:
+        features |= set() if features.isdisjoint(node.all_input_nodes) else {node}
         sources = [each for each in node.all_input_nodes if isinstance(_value(each), Tensor)]
         weights |= {node} if sources and weights.issuperset(sources) else set()
     last = takewhile(lambda node: not _is_in_a_transform(node), reversed(nodes[-policy().calls_after_head - 2 :]))
-    candidates = [node for node in last if _is_head(node, weights)][::-1]
+    candidates = [node for node in last if node in features and _is_head(node, weights)][::-1]
     for at, first in enumerate(candidates):
         start = nodes.index(first)
         if _only_returns(nodes[start:], candidates[at:]) and all(
@@ -78,6 +81,10 @@ def _heads(nodes: list[Node], inputs: Sequence[Any]) -> list[Node]:
         ):
             return candidates[at:]
     return []
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and (value.ndim > 1 or value.requires_grad)
 
 
 def _is_in_a_transform(node: Node) -> bool:

@@ -14,7 +14,7 @@ from lowtide.capture.outside import rules
 from lowtide.capture.outside.calls import Call, Ref, Watch
 from lowtide.capture.outside.gradients import forked, watches_before
 from lowtide.capture.outside.memory import Memory, Record, Width
-from lowtide.compat.autograd import has_gradient_hooks
+from lowtide.compat.autograd import gradient_hooks_of
 from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
 from lowtide.compat.subclass import has_own_functions, with_autograd, without_subclass_functions
@@ -141,7 +141,8 @@ def _operand(leaf: Any) -> Any:
             return _ref_to_copy(_copied(leaf))
     ref = _ref_of(leaf)
     # As after `requires_grad_()` or a hand-written function, autograd may know more about it than the record does.
-    if leaf.requires_grad and (leaf.is_leaf or not ref.call.is_differentiable or has_gradient_hooks(leaf)):
+    is_hooked = not all(map(_is_fsdp_hook, gradient_hooks_of(leaf)))
+    if leaf.requires_grad and (leaf.is_leaf or not ref.call.is_differentiable or is_hooked):
         ref.watch.is_asked_for = True
     return Ref(ref.call, ref.index, leaf.requires_grad, ref.watch)
 
