@@ -33,6 +33,8 @@ def main() -> None:
     args = parser.parse_args()
     has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
+    if has_gpus:
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if has_gpus else "gloo")
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
 

@@ -54,12 +54,12 @@ def checkpointed(model: Any) -> Callable[..., Tensor]:
     def loss_of(labels: Tensor, **inputs: Tensor) -> Tensor:
         counts = labels[:, 1:] != IGNORE
         hidden = model.model(**inputs).last_hidden_state[:, :-1][counts]
-        return _ShardedLoss.apply(hidden, model.lm_head.weight, labels[:, 1:][counts])
+        return ShardedLoss.apply(hidden, model.lm_head.weight, labels[:, 1:][counts])
 
     return loss_of
 
 
-class _ShardedLoss(torch.autograd.Function):
+class ShardedLoss(torch.autograd.Function):
     """Forward makes the gradients, so that nothing is computed twice."""
 
     @staticmethod
