@@ -1,5 +1,10 @@
 """The examples learn their tasks."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from examples import hessian_free, translation
@@ -30,3 +35,21 @@ def test_fine_tuning_logs_what_trl_alone_logs_in_less_memory():
     expected, losses = ([row["loss"] for row in x.state.log_history if "loss" in row] for x in (alone, ours))
     assert losses == pytest.approx(expected, rel=1e-3)
     assert fine_tune.step_mib(ours) <= fine_tune.step_mib(alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])
+def test_two_ranks_learn_the_same_in_less_memory(wrapper):
+    def figures(*flags):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        script = [Path(translation.__file__).with_name("many_ranks.py"), "--wrapper", wrapper, "--executor", "aten"]
+        run = subprocess.run(
+            [*launch, "--nproc-per-node", "2", *script, *flags], capture_output=True, text=True, check=False
+        )
+        assert run.returncode == 0, run.stderr
+        return [float(each) for each in re.findall(r"\d+\.\d+", run.stdout.splitlines()[-1])]
+
+    (*losses, peak), (*expected, eager_peak) = figures(), figures("--without")
+    assert losses == pytest.approx(expected, abs=0.01)
+    assert losses[1] < losses[0] - 1
+    assert 4 * peak < eager_peak

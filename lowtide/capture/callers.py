@@ -13,12 +13,11 @@ from lowtide.runtime.joint import Callers
 def callers_of_next_graph() -> Callers:
     """Hooks between the layers, such as FSDP2's, end the graph. One graph then serves all the equal layers."""
     modules = modules_being_called()
-    root = modules[-1] if modules else None
-    sharded = Sharded(root)
+    sharded = Sharded(modules)
     calls = next(filter(None, map(_equal_layers, modules, modules[1:])), 1)
-    if root is None or calls == 1:
+    if calls == 1:
         return Callers(sharded)
-    weights = sharded.shards() or root.parameters()
+    weights = sharded.shards() or modules[-1].parameters()
     held = sum((1 + weight.requires_grad) * each.nbytes for weight in weights for each in plain_tensors_in(weight))
     return Callers(sharded, calls, held)
 

@@ -36,7 +36,7 @@ class Alternatives:
             return None
         # Several calls of a model add into one set of gradients.
         weights = [
-            {each.storage: each.nbytes for each in run.inputs if each.is_weight and each.requires_grad}
+            {each.storage: each.lasting for each in run.inputs if each.is_weight and each.requires_grad}
             if need.gradients
             else {}
             for run, need in zip(runs, needs, strict=True)

@@ -37,7 +37,7 @@ def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan]
     """The bytes of each kind that the step does not make. `plans` has one for each run; None means unrewritten."""
     held: Counter[str] = Counter()
     for given in recording.inputs:
-        held[holdings.kind(given)] += 0 if given.is_computed else given.nbytes
+        held[holdings.kind(given)] += 0 if given.is_computed else given.lasting
     if holdings.is_complete:
         held["state"] += unread_bytes(holdings.optimizer_state, recording)
     held["state"] -= sum(plan.before.held - plan.estimate.held for plan in plans or ())  # what is offloaded
@@ -106,6 +106,9 @@ class _Part:
         }
         kept |= {} if cut else {x: x for x in map(graph.root, graph.returned) if graph.nbytes(x) in copied}
         self.gradients = {kept[each.value]: each.nbytes for each in estimate.lifetimes if each.value in kept}
+        shards = {each.storage: each.lasting for _, each in given if each.shard is not None}
+        self.gradients |= {key: nbytes for key, nbytes in shards.items() if key in self.gradients}
+        self.gathered = sum(each.nbytes for _, each in given if each.shard is not None)
         roles = roles_in(graph, [value for value, each in given if holdings.kind(each) == "weights"])
         roles |= dict.fromkeys(kept, "gradients")
         changes = {kind: [0] * (len(estimate.ops) + 1) for kind in KINDS}
@@ -118,6 +121,7 @@ class _Part:
         """`around` is what the other graphs hold meanwhile."""
         for kernel in kernels:
             live = {kind: held[kind] + around.get(kind, 0) + self._stored[kind][kernel] for kind in KINDS}
+            live["weights"] += self.gathered
             live["temporaries"] += self.estimate.scratch[kernel]
             # Compiled code can need less than the lifetimes add up to. Subtract that from the shortest-lived kinds
             # first.

@@ -20,9 +20,10 @@ from lowtide.compat.unwrapping import Plain
 Paused = Generator[dict[int, Any], None, Sequence[Any]]
 
 
-def are_awaited(inputs: Sequence[Tensor]) -> bool:
-    """DDP's hooks are in C++, where they cannot be seen."""
-    return is_distributed() or any(gradient_hooks_of(each) or has_hooks_on_grad(each) for each in inputs)
+def are_awaited(inputs: Sequence[Tensor], *, is_sharded: bool) -> bool:
+    """DDP's hooks are in C++, where they cannot be seen. FSDP2 waits for all of a layer's gradients, between graphs."""
+    may_be_reduced = is_distributed() and not is_sharded
+    return may_be_reduced or any(gradient_hooks_of(each) or has_hooks_on_grad(each) for each in inputs)
 
 
 def chained(indices: Sequence[int], inputs: Sequence[Tensor]) -> Tensor | None:

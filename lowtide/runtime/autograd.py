@@ -33,7 +33,8 @@ class Differentiable:
 
     def __call__(self, args: list[Any]) -> tuple[Any, ...]:
         trained = [args[index] for index in self.trained]
-        return Lowtide.apply(self, chained(self.trained, trained) if are_awaited(trained) else None, *args)
+        is_awaited = are_awaited(trained, is_sharded=bool(self.program.callers.sharded))
+        return Lowtide.apply(self, chained(self.trained, trained) if is_awaited else None, *args)
 
     def steady(self, args: Sequence[Any]) -> frozenset[int]:
         """The graph's inputs that count as saved. Under DDP no weight is updated between forward and backward."""

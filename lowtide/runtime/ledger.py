@@ -57,8 +57,7 @@ class Ledger:
         self.budget = min(budget, self.budget or budget)
         own = sum(storages_in(tensor for tensor in tensors if tensor.device == largest.device).values())
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
-        passing = fitting.sharded.passing()
-        trained = storages_in(each for each in weights if id(each) not in passing) if fitting.has_backward else {}
+        trained = storages_in(weights) if fitting.has_backward and not fitting.sharded.share else {}
         gap = 0 if self._expected is None else max(0, in_use.passing - self._expected)
         entry = _Entry(fitting, sizes, trained, gap)
         done = sum(each.fitting.site is fitting.site for each in self._entries) % fitting.calls

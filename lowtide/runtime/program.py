@@ -15,7 +15,7 @@ from lowtide.compat.autograd import has_hooks_on_grad, has_saved_tensor_hooks, i
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Estimate, Footprint, Model
-from lowtide.errors import BudgetError, survive
+from lowtide.errors import BudgetError, survive, warn_once
 from lowtide.execute.generated import footprint_of
 from lowtide.graph.intrinsics import Surroundings, cut_of
 from lowtide.graph.ir import Graph, Value
@@ -26,7 +26,7 @@ from lowtide.options import Options
 from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
-from lowtide.remarks import Refusal
+from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
 from lowtide.runtime.joint import Callers, Joint
@@ -43,6 +43,12 @@ from lowtide.units import size_text
 Planner = Callable[[Any], Plan]
 # The step that is running, and enough before it for one of them to be whole.
 _KEPT_STEPS = 3
+_KINDS_OF_LAYER = 3
+_LAYERS_DIFFER = Refusal(
+    "layers",
+    "each layer is compiled by itself, since its code reads something of its own, such as its place in a cache",
+    hint="give a transformers model use_cache=False",
+)
 
 
 class Program:
@@ -90,6 +96,7 @@ class Program:
         self._latest = sizes
         if step not in self._steps:
             self._steps.append(step)
+            self._check_shared_by_layers(step)
         run = step.add(self, self._runner_for(step, sizes, args), sizes, args)
         step.has_backward |= self._differentiates
         if recording := current_recording():
@@ -157,6 +164,13 @@ class Program:
     def leanest(self, sizes: Sizes) -> Plan:
         """A forecast of the plan under "min", for which nothing is compiled."""
         return self._plan(unified(self.joint.graph.but(sizes=sizes))[0], "min", None)
+
+    def _check_shared_by_layers(self, step: Step) -> None:
+        """The first layer may differ from the rest, and two kinds may alternate."""
+        others = {run.program for run in step.runs if run.program.site is self.site} if self.callers.calls > 1 else ()
+        if len(others) == _KINDS_OF_LAYER:
+            warn_once("layers differ", f"{_LAYERS_DIFFER.reason}; {_LAYERS_DIFFER.hint}.")
+            note_refusal(_LAYERS_DIFFER)
 
     @cached_property
     def gives_a_loss(self) -> bool:

@@ -95,7 +95,8 @@ class Step:
 
     def add(self, program: Program, runner: Runner, sizes: Sizes, args: Sequence[Any]) -> Run:
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
-        run = Run(program, runner, sizes, inputs_in(args, is_first=not self.runs), is_real, target_of(_CPU))
+        inputs = inputs_in(args, is_first=not self.runs, share=program.callers.sharded.share)
+        run = Run(program, runner, sizes, inputs, is_real, target_of(_CPU))
         if (ddp := active_ddp()) is not None:
             self.ddp = weakref.ref(ddp)
         self.runs.append(run)

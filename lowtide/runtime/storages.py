@@ -24,15 +24,25 @@ class Input(NamedTuple):
     is_weight: bool
     is_computed: bool  # by an earlier part of the step
     requires_grad: bool
+    shard: int | None = None  # for a weight that is gathered for this graph, the bytes that the rank keeps
+
+    @property
+    def lasting(self) -> int:
+        return self.nbytes if self.shard is None else self.shard
 
 
-def inputs_in(args: Iterable[Any], *, is_first: bool) -> list[Input]:
-    """One for each plain tensor. `is_first` says that no graph of the step has run yet."""
+def inputs_in(args: Iterable[Any], *, is_first: bool, share: float | None = None) -> list[Input]:
+    """One for each plain tensor. `is_first` says that no graph of the step has run yet.
+
+    `share` is what a rank keeps of the weights, if they are gathered for this graph.
+    """
     inputs = []
     for tensor in (arg for arg in args if isinstance(arg, Tensor)):
         is_weight, is_computed = isinstance(tensor, nn.Parameter), not (is_first or tensor.is_leaf)
         for storage in storages_of(tensor):
-            inputs.append(Input(reference(storage), storage.nbytes(), is_weight, is_computed, tensor.requires_grad))
+            nbytes = storage.nbytes()
+            shard = int(share * nbytes) if share and is_weight else None
+            inputs.append(Input(reference(storage), nbytes, is_weight, is_computed, tensor.requires_grad, shard))
     return inputs
 
 

@@ -108,6 +108,10 @@ def peak_of(model, loss=lambda model, tokens: model(tokens)):
     return working_bytes(lambda: (loss(model, batch(0)).backward(), model.zero_grad()))
 
 
+def held_by(model):
+    return sum(weight.to_local().nbytes for weight in model.parameters())
+
+
 def replicated(prepare):
     return DistributedDataParallel(prepare(Model()), bucket_cap_mb=0.1)
 
@@ -259,9 +263,27 @@ def fsdp_plans_the_stack(prepare=leanest):
         assert_same_weights(*(train(each, sgd(each), map(batch, range(2))) for each in (model, eager)))
     layers = [run for run in training_steps()[0].runs if run.program.callers.calls > 1]
     assert (len(layers), len({run.runner for run in layers})) == (LAYERS, 1)
+    assert 0.7 < lowtide.explain().peak_after / (held_by(model) + peak_of(model)) < 1.3
     eager.checkpoints = True
     assert gathers_of(model) == gathers_of(eager)
     assert 2 * peak_of(model) < peak_of(eager)
+
+
+def fsdp_with_transformers():
+    """Its rotary table is wide, its mask is dropped only outside a trace, and its cache makes the layers differ."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 1}
+    model = with_aten(LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, use_cache=False, **sizes)), budget="1GiB")
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    tokens = batch(0, rows=1, length=2048)
+    model(tokens, labels=tokens).loss.backward()
+    layers = [run for run in training_steps()[0].runs if run.program.calls > 1]
+    assert (len(layers), len({run.runner for run in layers})) == (4, 1)
+    assert all(value.dtype is not torch.bool for value in layers[0].plan.graph.inputs)
+    with pytest.warns(lowtide.LowtideWarning, match="use_cache=False"):
+        model(tokens[:, :8], labels=tokens[:, :8], use_cache=True).loss.backward()
 
 
 def fsdp_keeps_one_budget():
@@ -269,7 +291,7 @@ def fsdp_keeps_one_budget():
         torch.compiler.reset()
         model = sharded(partial(with_aten, budget=budget))
         optimizer = sgd(model)
-        held = sum(weight.to_local().nbytes for weight in model.parameters())
+        held = held_by(model)
         first = working_bytes(partial(train, model, optimizer, [batch(0)]), settle=False)
         later = working_bytes(partial(train, model, optimizer, [batch(1)]))
         assert held + first <= budget
@@ -387,6 +409,7 @@ SCENARIOS = {
         ddp_step_updates_each_bucket,
         ddp_step_with_weights_in_another_layout,
         fsdp_plans_the_stack,
+        fsdp_with_transformers,
         fsdp_keeps_one_budget,
         fsdp_accumulates_uneven_batches_in_mixed_precision,
         fsdp_with_a_head_of_its_own_and_the_loss_outside,

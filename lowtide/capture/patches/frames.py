@@ -151,7 +151,7 @@ def _note_skip(run: Any, tx: Any) -> None:
         if tx.parent is None and (trace.in_loop or is_under_handler(tx)):
             place = "a loop" if trace.in_loop else "a try or with block"
             nbytes = max(map(_activation_bytes, trace.own_nodes), default=0)
-            is_sharded = bool(Sharded(next(reversed(modules_being_called()), None)))
+            is_sharded = bool(Sharded(modules_being_called()))
             _skipped[code] = SkippedFrame(code.co_name, f"{code.co_filename}:{tx.lineno}", place, nbytes, is_sharded)
         if code in _skipped:
             fallbacks().skipped[code] = _skipped[code]
