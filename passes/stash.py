@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 
 from lowtide.cost.estimate import Estimate
-from lowtide.graph.intrinsics import ARRIVE, CUT, FETCH, STASH, STASHED, Loop, Turn, is_fence
+from lowtide.graph.intrinsics import ARRIVE, CUT, FETCH, STASH, STASHED, Loop, Turn, is_fence, passed_along
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import allocates, is_heavy
 from lowtide.graph.layers.ports import Enter, Port
@@ -48,7 +48,9 @@ def _worth_moving(graph: Graph, boundary: int, estimate: Estimate) -> list[Value
     first_work = next((at for at, op in enumerate(graph.ops) if at > boundary and _is_work(op)), len(graph.ops))
     read_at_once = {graph.base(value) for op in graph.ops[boundary : first_work + 1] for value in op.operands}
     seconds = sum(time for op, time in zip(estimate.ops, estimate.times, strict=True) if graph.position[op] < boundary)
-    chosen = []
+    read_later = {graph.base(value) for op in graph.ops[boundary + 1 :] for value in op.operands}
+    inputs = [value for value in dict.fromkeys(passed_along(graph).values()) if value in read_later - staying]
+    chosen = [x for x in inputs if x.is_dense(graph.sizes) and graph.nbytes(x) >= policy().smallest_stashed]
     for value in sorted(needed_later(graph, boundary), key=lambda value: graph.position[graph.producer[value]]):
         maker, nbytes = graph.producer[value], graph.nbytes(value)
         can_move = allocates(maker) and value not in staying and value.is_dense(graph.sizes)
@@ -62,7 +64,7 @@ def _worth_moving(graph: Graph, boundary: int, estimate: Estimate) -> list[Value
 
 def _with_transfers(graph: Graph, boundary: int, saved: list[Value]) -> Graph:
     before: dict[int, list[Op]] = defaultdict(list)  # by the position of the op that they precede
-    starts = {value: graph.position[graph.producer[value]] + 1 for value in saved}
+    starts = {value: graph.position[graph.producer[value]] + 1 if value in graph.producer else 0 for value in saved}
     readers: dict[Value, list[int]] = defaultdict(list)
     for at, op in enumerate(graph.ops):
         for value in () if op.is_view else map(graph.base, op.operands):

@@ -47,6 +47,7 @@ SYSTEMS: dict[str, Callable[..., object]] = {
     "sharded-head": with_sharded_head,
     "lowtide": partial(lowtide.apply_passes, strict=True, quiet=True),
     "min": partial(lowtide.apply_passes, budget="min", strict=True, quiet=True),
+    "offload": partial(lowtide.apply_passes, budget="min", offload="activations", strict=True, quiet=True),
 }
 
 

@@ -23,6 +23,7 @@ from lowtide.graph.intrinsics import (
     Surroundings,
     is_fence,
     is_shared_copy,
+    passed_along,
     surroundings_of,
 )
 from lowtide.graph.ir import Graph, Op, Value
@@ -225,7 +226,10 @@ def _for_all_calls(estimate: Estimate, graph: Graph, around: Surroundings) -> Es
     if around.calls == 1:
         return estimate
     at, end = next(index for index, op in enumerate(estimate.ops) if op.target is CUT), len(estimate.ops) - 1
-    saved = (x for x in estimate.lifetimes if x.first < at <= x.last and not is_shared_copy(graph, x.value))
+    read = {graph.root(value) for op in estimate.ops[at + 1 :] for value in op.operands}
+    dropped = {output for output, source in passed_along(graph).items() if read.isdisjoint((output, source))}
+    crossing = (each for each in estimate.lifetimes if each.first < at <= each.last and each.value not in dropped)
+    saved = (each for each in crossing if not is_shared_copy(graph, each.value))
     others = [Lifetime(each.value, (around.calls - 1) * each.nbytes, 0, end) for each in saved]
     return replace(estimate, lifetimes=[*estimate.lifetimes, *others], held=estimate.held + around.held)
 

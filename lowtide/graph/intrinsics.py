@@ -99,6 +99,15 @@ def surroundings_of(graph: Graph) -> Surroundings:
     return cut.kwargs.get("surroundings", ALONE) if cut else ALONE
 
 
+def passed_along(graph: Graph) -> dict[Value, Value]:
+    """If the graph is one layer of many, its input for each output that the next layer will take in that place."""
+    cut = cut_of(graph)
+    if cut is None or surroundings_of(graph).calls == 1:
+        return {}
+    inputs = {(value.shape, value.dtype): value for value in reversed(graph.inputs) if value.is_floating}
+    return {graph.root(x): inputs[x.shape, x.dtype] for x in cut.operands if (x.shape, x.dtype) in inputs}
+
+
 def is_shared_copy(graph: Graph, value: Value) -> bool:
     """Whether it is a copy of a mask or of indices that forward makes for backward, and that calls can share."""
     maker = graph.producer.get(value)

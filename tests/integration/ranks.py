@@ -286,6 +286,14 @@ def fsdp_with_transformers():
         model(tokens[:, :8], labels=tokens[:, :8], use_cache=True).loss.backward()
 
 
+def fsdp_keeps_the_layers_inputs_on_the_host():
+    model, eager = sharded(partial(leanest, offload="activations")), sharded(unchanged)
+    assert_same_weights(*(train(each, sgd(each), map(uneven, range(2))) for each in (model, eager)))
+    layer = next(run for run in training_steps()[0].runs if run.program.calls > 1)
+    assert all(x.rank != 3 or x not in layer.plan.graph.inputs for x in layer.runner.halves.saved)
+    assert "offload" in {each.rule for each in layer.plan.rewrites}
+
+
 def fsdp_keeps_one_budget():
     for budget in (9 * MIB, 16 * MIB):
         torch.compiler.reset()
@@ -410,6 +418,7 @@ SCENARIOS = {
         ddp_step_with_weights_in_another_layout,
         fsdp_plans_the_stack,
         fsdp_with_transformers,
+        fsdp_keeps_the_layers_inputs_on_the_host,
         fsdp_keeps_one_budget,
         fsdp_accumulates_uneven_batches_in_mixed_precision,
         fsdp_with_a_head_of_its_own_and_the_loss_outside,
