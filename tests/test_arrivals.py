@@ -112,7 +112,9 @@ def updated_in_backward(model):
 
 
 @pytest.mark.parametrize("budget", [None, "min"])
-@pytest.mark.parametrize(("width", "rows"), [(256, 1), (256, 6), pytest.param(64, 32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("width", "rows"), [(256, 6), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(256, 1), (64, 32)])]
+)
 def test_an_optimizer_in_backward_gives_eagers_weights_in_no_more_memory(budget, width, rows):
     model, eager = compiled(updated_in_backward(Deep(width)), budget=budget), updated_in_backward(Deep(width))
     steps = [partial(lambda each: each(tokens_of(rows)).backward(), each) for each in (model, eager)]

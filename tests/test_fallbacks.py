@@ -68,8 +68,8 @@ def test_the_recompile_limit_is_an_error_at_every_new_call(options, error, after
     assert run(x, ["ab"]) == 2
 
 
-def subclass(options, monkeypatch):
-    run, x = compiled(lambda x: x.sin(), **options), TwoTensor(torch.ones(2), torch.ones(2))
+def view_of_a_subclass(options, monkeypatch):
+    run, x = compiled(lambda x: (x.sin(), x.view(1, 2)), **options), TwoTensor(torch.ones(2), torch.ones(2))
     return lambda: run(x)
 
 
@@ -111,7 +111,7 @@ def break_in_a_try_block(options, monkeypatch):
     return compiled(step, **options)
 
 
-FALL_BACKS = [subclass, failed_capture, branching_optimizer, break_in_a_loop, break_in_a_try_block]
+FALL_BACKS = [view_of_a_subclass, failed_capture, branching_optimizer, break_in_a_loop, break_in_a_try_block]
 
 
 @pytest.mark.parametrize("make", FALL_BACKS)

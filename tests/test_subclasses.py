@@ -35,12 +35,32 @@ def test_a_subclass_of_two_tensors_gets_both_gradients_at_any_size(is_hooked):
         torch.testing.assert_close([(x.a, x.b) for x in got], [(x.a, x.b) for x in expected])
 
 
-def test_a_saved_subclass_that_is_changed_raises_as_in_eager():
-    rows, weight = pair(3, 8).requires_grad_(), pair(8, 5)
-    output = compiled(lambda rows, weight: (rows @ weight).sum())(rows, weight)
-    weight.mul_(2)
+@pytest.mark.parametrize("changed", ["frozen", "trained", "output"])
+def test_a_saved_subclass_that_is_changed_raises_as_in_eager(changed):
+    tensors = {"frozen": pair(8, 8), "trained": pair(5, 8).requires_grad_()}
+    rows = pair(3, 8).requires_grad_()
+    tensors["output"] = compiled(lambda a, b, c: (a @ b @ c).exp())(rows, tensors["frozen"], tensors["trained"].t())
+    with torch.no_grad():
+        tensors[changed].mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.backward()
+        tensors["output"].sum().backward()
+
+
+def test_a_widened_queue_is_no_quantised_weight_and_may_change_before_backward():
+    class Contrast(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("queue", torch.linspace(-1, 1, 64).view(8, 8).bfloat16())
+
+        def forward(self, rows):
+            return (rows @ self.queue.float()).square().sum()
+
+    def gradient(model):
+        loss = model(rows := torch.ones(3, 8, requires_grad=True))
+        model.queue.zero_()
+        return torch.autograd.grad(loss, rows)
+
+    torch.testing.assert_close(gradient(compiled(Contrast())), gradient(Contrast()))
 
 
 class Int8(nn.Module):

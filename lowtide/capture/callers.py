@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+
 from torch import nn
 
 from lowtide.compat.frames import modules_being_called
 from lowtide.compat.fsdp import Sharded
-from lowtide.compat.unwrapping import plain_tensors_in
 from lowtide.runtime.joint import Callers
+from lowtide.runtime.storages import storages_of
 
 
 def callers_of_next_graph() -> Callers:
@@ -17,8 +19,8 @@ def callers_of_next_graph() -> Callers:
     calls = next(filter(None, map(_equal_layers, modules, modules[1:])), 1)
     if calls == 1:
         return Callers(sharded)
-    weights = sharded.shards() or modules[-1].parameters()
-    held = sum((1 + weight.requires_grad) * each.nbytes for weight in weights for each in plain_tensors_in(weight))
+    weights = sharded.shards() or _weights_of(modules[-1])
+    held = sum((1 + weight.requires_grad) * each.nbytes() for weight in weights for each in storages_of(weight))
     return Callers(sharded, calls, held)
 
 
@@ -34,4 +36,8 @@ def _equal_layers(layer: nn.Module, caller: nn.Module) -> int:
 
 def _kind(layer: nn.Module) -> object:
     """Not its class, since FSDP2 may make a new one for each layer."""
-    return type(layer).forward, [each.shape for each in layer.parameters() if not nn.parameter.is_lazy(each)]
+    return inspect.getattr_static(type(layer), "forward"), [each.shape for each in _weights_of(layer)]
+
+
+def _weights_of(module: nn.Module) -> list[nn.Parameter]:
+    return [each for each in module.parameters() if not nn.parameter.is_lazy(each)]

@@ -1,8 +1,10 @@
-"""A frozen weight that is stored in a smaller form is made whole for each matmul, and never kept for backward."""
+"""A frozen weight that is stored as small codes is made whole for each matmul, and never kept for backward."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+
+import torch
 
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import Constant
@@ -29,7 +31,10 @@ def _is_plain(op: Op) -> bool:
 
 
 def _is_larger(value: Value, sources: Collection[Value]) -> bool:
-    if not sources or not all(isinstance(each.numel, int) for each in (value, *sources)):
-        return False
-    is_packed = any(each.dtype and value.dtype and each.dtype != value.dtype for each in sources)
-    return is_packed and value.nbytes({}) > sum(each.nbytes({}) for each in sources)
+    is_static = all(isinstance(each.numel, int) for each in (value, *sources))
+    return is_static and any(map(_holds_codes, sources)) and value.nbytes({}) > sum(x.nbytes({}) for x in sources)
+
+
+def _holds_codes(value: Value) -> bool:
+    """Not a mask, labels, or a 16-bit queue of features, which a caller may well change before backward."""
+    return value.dtype not in (None, torch.bool) and (value.nbytes({}) == value.numel or value.dtype is torch.int32)

@@ -142,6 +142,8 @@ class Prepared:
                 obstacle = "the graph has hooks for compiled autograd"
             elif metadata.is_rng_op_functionalized:
                 obstacle = "random ops are functionalized"
+            elif captured.maybe_subclass_meta and _returns_views_of_subclasses(metadata):
+                obstacle = "the graph returns a tensor subclass that is a view of an input or of another output"
             elif subclasses := captured.maybe_subclass_meta:
                 metadata.make_runtime_safe()
                 parts = Unwrapped(captured.graph_module, metadata, subclasses.grad_input_metas)
@@ -208,6 +210,12 @@ def _mend_detached_twins(metadata: Any) -> None:
         is_twin = info.output_type is OutputType.alias_of_intermediate_base_is_user_output and not info.requires_grad
         if is_twin and info.view_meta_sequence:
             info.view_meta_sequence.sequence = []
+
+
+def _returns_views_of_subclasses(metadata: Any) -> bool:
+    """torch would take such a view again with `as_strided`, which few subclasses have."""
+    views = (metadata.output_info[index] for index in metadata.aliased_out_indices)
+    return any(x.output_type is not OutputType.is_input and hasattr(x.raw_type, "__tensor_flatten__") for x in views)
 
 
 def _returns(metadata: Any) -> Returns:

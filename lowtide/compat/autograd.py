@@ -69,6 +69,18 @@ def watcher_of(tensor: Tensor) -> Tensor:
     return watcher
 
 
+def watcher_of_subclass(tensor: Tensor) -> Tensor:
+    """The same for a subclass that wraps other tensors. Past its dispatch, it has no memory."""
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
+        return tensor.detach()
+
+
+def has_other_holders(tensor: Tensor) -> bool:
+    """Whether another tensor shares its memory, such as one that a backward has saved."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
+
+
 def can_be_called_early(node: Any) -> bool:
     """Whether this backward will add to an existing `.grad` through `node`, and nobody can tell who calls it."""
     leaf = getattr(node, "variable", None)

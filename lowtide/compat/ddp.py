@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, distributed
@@ -37,7 +38,17 @@ def why_unwatchable(ddp: Any) -> str | None:
             distributed._register_comm_hook(ddp.reducer, None, hook)
         except RuntimeError:  # it takes only one
             _hooks[ddp] = None
-    return None if _hooks[ddp] else "DDP has a communication hook of its own"
+    is_ours = (ours := _hooks[ddp]) is not None and ours.users is None
+    return None if is_ours else "DDP has a communication hook of its own"
+
+
+def register_in_our_place(register: Callable[..., None], ddp: Any, state: object, hook: Callable[..., Any]) -> None:
+    """DDP takes only one hook, and the user's may come after ours."""
+    if (ours := _hooks.get(ddp)) is None or ours.users:
+        return register(ddp, state, hook)
+    ddp._check_comm_hook(hook)
+    ours.users = partial(hook, state)
+    return None
 
 
 @contextmanager
@@ -55,10 +66,13 @@ class _Hook:
     def __init__(self, ddp: Any) -> None:
         self._ddp = weakref.proxy(ddp)
         self.listener: Listener | None = None
+        self.users: Callable[[Any], Future[Tensor]] | None = None
 
     def __call__(self, _: None, bucket: Any) -> Future[Tensor]:
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+        if self.users:
+            return self.users(bucket)
         if self._ddp._join_config.enable and not self._ddp._divide_by_initial_world_size:
             raise LowtideError('join(divide_by_initial_world_size=False) needs a step with disable=["schedule"]')
         future = allreduce_hook(self._ddp.process_group, bucket)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -31,6 +32,10 @@ class Plain:
     def within(self, indices: Sequence[int]) -> list[int]:
         """The other way round."""
         return list(indices)
+
+    def wrappers_of(self, inputs: Iterable[int], outputs: Iterable[int]) -> tuple[set[int], set[int]]:
+        """The caller's inputs and outputs that may be subclasses around these of the graph's."""
+        return set(), set()
 
     def outputs(self, results: list[Any]) -> list[Any]:
         return results
@@ -93,6 +98,9 @@ class Unwrapped(Plain):
     def within(self, indices: Sequence[int]) -> list[int]:
         return [at for index in indices for at in range(self._starts[index], self._starts[index + 1])]
 
+    def wrappers_of(self, inputs: Iterable[int], outputs: Iterable[int]) -> tuple[set[int], set[int]]:
+        return set(self.owners(list(inputs))), {bisect(self._returned, at) - 1 for at in outputs}
+
     def outputs(self, results: list[Any]) -> list[Any]:
         parts = [self._objects.get(at, result) for at, result in enumerate(results)]
         metas = self._outputs
@@ -125,6 +133,10 @@ class Unwrapped(Plain):
 
     def gradients(self, results: Sequence[Any]) -> Sequence[Any]:
         return [self.gradient(index, results) for index in range(len(self._gradients))]
+
+
+def is_wrapper(value: Any) -> bool:
+    return is_traceable_wrapper_subclass(value)
 
 
 def plain_tensors_in(tensor: Tensor) -> Iterator[Tensor]:

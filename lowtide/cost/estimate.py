@@ -226,7 +226,7 @@ def _for_all_calls(estimate: Estimate, graph: Graph, around: Surroundings) -> Es
     if around.calls == 1:
         return estimate
     at, end = next(index for index, op in enumerate(estimate.ops) if op.target is CUT), len(estimate.ops) - 1
-    read = {graph.root(value) for op in estimate.ops[at + 1 :] for value in op.operands}
+    read = {graph.root(x) for op in graph.ops[graph.position[estimate.ops[at]] + 1 :] for x in op.operands}
     dropped = {output for output, source in passed_along(graph).items() if read.isdisjoint((output, source))}
     crossing = (each for each in estimate.lifetimes if each.first < at <= each.last and each.value not in dropped)
     saved = (each for each in crossing if not is_shared_copy(graph, each.value))

@@ -50,15 +50,19 @@ def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
         except BaseException as error:
             inside = error.__traceback__ and error.__traceback__.tb_next
             if inside and inside.tb_lineno > last_safe_line:
-                # The type stays, since callers catch an OutOfMemoryError or a KeyboardInterrupt by it.
-                message = error.args[:1] if error.args and isinstance(error.args[0], str) else ()
-                error.args = ("\n".join([*message, _NOTICE]), *error.args[len(message) :])
-                make_final(error)
+                note_partial_update(error)
             raise
         _thread.has_written = True
         return results
 
     return noting
+
+
+def note_partial_update(error: BaseException) -> None:
+    """Its type stays, since callers catch an OutOfMemoryError or a KeyboardInterrupt by that."""
+    message = error.args[:1] if error.args and isinstance(error.args[0], str) else ()
+    error.args = ("\n".join([*message, _NOTICE]), *error.args[len(message) :])
+    make_final(error)
 
 
 def never_repeated(run: Runnable) -> Runnable:

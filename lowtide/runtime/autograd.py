@@ -28,8 +28,8 @@ class Differentiable:
         self.trained = self.parts.owners(order_of_arrival(program.joint.graph))
         cut = cut_of(program.joint.graph)
         reads = cut and eager_reads_of(cut)
-        # A write to a subclass need not show in the versions of the tensors inside it.
-        self.watched = self.parts.owners([*reads.inputs, *reads.indirect]) if reads and convention.unwraps else []
+        assert reads
+        self.saved_inputs, self.saved_outputs = self.parts.wrappers_of([*reads.inputs, *reads.indirect], reads.outputs)
 
     def __call__(self, args: list[Any]) -> tuple[Any, ...]:
         trained = [args[index] for index in self.trained]
@@ -37,8 +37,8 @@ class Differentiable:
         return Lowtide.apply(self, chained(self.trained, trained) if is_awaited else None, *args)
 
     def steady(self, args: Sequence[Any]) -> frozenset[int]:
-        """The graph's inputs that count as saved. Under DDP no weight is updated between forward and backward."""
-        weights = [] if active_ddp() is None else [at for at, arg in enumerate(args) if isinstance(arg, nn.Parameter)]
+        """The graph's inputs that may count as saved. Under DDP no weight is updated between forward and backward."""
+        weights = [] if active_ddp() is None else [at for at in self.trained if isinstance(args[at], nn.Parameter)]
         return frozenset(self.parts.within(weights))
 
 
@@ -66,7 +66,8 @@ class Lowtide(torch.autograd.Function):
             # Autograd forbids in-place changes to a view that a custom function returns. Eager allows them, so detach.
             if isinstance(output, Tensor) and index not in returns.aliases and is_view(output):
                 outputs[index] = output.detach()
-        ctx.saved = Saved(ctx, runner.halves, saved, inputs, results, [args[index] for index in graph.watched])
+        subclasses = [*(args[at] for at in graph.saved_inputs), *(outputs[at] for at in graph.saved_outputs)]
+        ctx.saved = Saved(ctx, runner.halves, saved, inputs, results, subclasses)
         run.saved = weakref.ref(ctx.saved)
         outputs = [returns.wrap(index, output) for index, output in enumerate(outputs)]
         ctx.mark_non_differentiable(*(outputs[i] for i in returns.non_differentiable if isinstance(outputs[i], Tensor)))

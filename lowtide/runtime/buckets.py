@@ -5,7 +5,7 @@ The gradients then live only in DDP's buckets. The step that follows finds none 
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.futures import Future
 from torch.optim import Optimizer
 
+from lowtide.compat.autograd import has_other_holders
 from lowtide.compat.ddp import watching_buckets, why_unwatchable
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, step_for, without_schedulers_wrapper
+from lowtide.execute.failures import note_partial_update
 from lowtide.policy import policy
 from lowtide.remarks import Refusal, Rewrite, note_refusal, note_rewrite
 from lowtide.runtime.optimizers import after_step
-from lowtide.runtime.steps import Step, latest_step
-from lowtide.runtime.storages import storages_in
+from lowtide.runtime.steps import latest_step
 
 RULE = "schedule"
 
@@ -34,10 +35,15 @@ def backward_and_update(loss: Tensor, optimizer: Optimizer) -> None:
     if reason := _why_not_in_parts(optimizer) or why_unwatchable(ddp):
         note_refusal(Refusal(RULE, f"updates wait for the end of backward, since {reason}"))
         return loss.backward()
-    updates = _Updates(optimizer, step)
-    with watching_buckets(ddp, updates.on_bucket):
-        loss.backward()
-    updates.finish()
+    updates = _Updates(optimizer)
+    try:
+        with watching_buckets(ddp, updates.on_bucket):
+            loss.backward()
+        updates.finish()
+    except BaseException as error:
+        if updates.updated:
+            note_partial_update(error)
+        raise
     return note_rewrite(Rewrite(RULE, "updates the weights of each of DDP's buckets once it is reduced"))
 
 
@@ -52,16 +58,13 @@ def _why_not_in_parts(optimizer: Optimizer) -> str | None:
 
 
 class _Updates:
-    def __init__(self, optimizer: Optimizer, step: Step) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         # These updates run as written, with temporaries of a weight's size. A large one is left to the compiled step.
         largest = policy().updated_in_bucket * sum(weight.nbytes for weight in weights)
-        # A graph may read a weight without giving it a gradient, and then its backward may be yet to come.
-        readers = Counter(each.storage for run in step.runs for each in run.inputs if each.is_weight)
-        is_early = [x.nbytes <= largest and all(readers[key] <= 1 for key in storages_in([x])) for x in weights]
-        self._optimizer, self._own = optimizer, dict(zip(weights, is_early, strict=True))
+        self._optimizer, self._own = optimizer, {weight: weight.nbytes <= largest for weight in weights}
         self._waiting: deque[tuple[list[Tensor], Future[Tensor]]] = deque()
-        self._updated: list[Tensor] = []
+        self.updated: list[Tensor] = []
 
     def on_bucket(self, gradients: Sequence[tuple[Tensor, Tensor]], reduction: Future[Tensor]) -> None:
         # Never the newest bucket: a GPU's reduction counts as done at once, and waiting would stall backward's stream.
@@ -75,15 +78,17 @@ class _Updates:
     def finish(self) -> None:
         while self._waiting:
             self._update(*self._waiting.popleft())
-        for weight in self._updated:
+        for weight in self.updated:
             weight.grad = None
 
     def _update(self, weights: list[Tensor], reduction: Future[Tensor]) -> None:
         reduction.wait()
+        # Code that read a weight without giving it a gradient may have its backward yet to come.
+        weights = [weight for weight in weights if not has_other_holders(weight)]
+        self.updated += weights
         limit, batch = policy().updated_together_bytes, list[Tensor]()
         for weight in weights:
             batch.append(weight)
             if weight is weights[-1] or sum(each.nbytes for each in batch) >= limit:
                 step_for(self._optimizer, batch)
                 batch = []
-        self._updated += weights

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lowtide.compat.autograd import version_of
+from lowtide.compat.dataless import has_data
 
 
 class SharedCopies:
@@ -23,4 +25,8 @@ class SharedCopies:
             if (tensor := inputs[position]).is_inference():
                 continue
             by_version = self._copies.setdefault(tensor, WeakValueDictionary())
-            saved[index] = by_version.setdefault(version_of(tensor), saved[index])
+            earlier = by_version.get(version_of(tensor))
+            # A write through `.data` changes no version. Only a CPU can look for one without waiting.
+            if earlier is not None and not (tensor.is_cpu and has_data(tensor) and not torch.equal(earlier, tensor)):
+                saved[index] = earlier
+            by_version[version_of(tensor)] = saved[index]

@@ -39,7 +39,7 @@ _WORTH_ADDING_BYTES = 64 << 10
 # What a reserve may hold: this share of the working memory, or these bytes if that is more.
 _RESERVE_SHARE, _RESERVE_BYTES = 0.01, 64 << 10
 # The same share for what it takes to finish the gradients during the last part of a batch.
-_LAST_PART_SHARE = 0.03
+_LAST_PART_SHARE = 0.05
 # A plan that works in under this share of the unrewritten memory has a saving that a second search is worth.
 _WORTH_KEEPING = 0.7
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.autograd import graph_is_kept, release_saved_tensors, version_of, watcher_of
+from lowtide.compat.autograd import release_saved_tensors, version_of, watcher_of, watcher_of_subclass
 from lowtide.compat.dataless import has_data
+from lowtide.compat.unwrapping import is_wrapper
 from lowtide.passes.backward.halves import Halves
 
 
@@ -30,23 +31,22 @@ class Saved:
         for index in (index for index in halves.borrowed if _is_plain(values[index])):
             values[index] = self._borrow(values[index])
         watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
-        watched = [each for each in (*watched, *subclasses) if isinstance(each, Tensor)]  # backward also reads sizes
+        watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
-        # A subclass cannot have a watcher, so note its version. Held, an output on demand would keep its operands.
-        self._subclasses = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
-        # One without a gradient is given to the graph as a detached twin, which nothing else holds.
-        self._twins = [each for each in subclasses if isinstance(each, Tensor) and not each.requires_grad]
+        # An output on demand cannot have a watcher, so note its version. A strong reference would keep its operands.
+        self._on_demand = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]
+        wrappers = filter(is_wrapper, subclasses)  # a write to one need not show in the tensors inside it
+        self._wrappers = [(watcher_of_subclass(x), version_of(x)) for x in wrappers if not x.is_inference()]
         self._numbers = {index: value for index, value in enumerate(values) if not isinstance(value, Tensor)}
         self._count = len(values)
 
     def take(self, ctx: Any) -> list[Any]:
         values = [self._numbers.get(index, tensor) for index, tensor in enumerate(ctx.saved_tensors[: self._count])]
-        for reference, version in self._subclasses:
-            if (tensor := reference()) is not None and version_of(tensor) != version:
+        for tensor, version in (*((each(), version) for each, version in self._on_demand), *self._wrappers):
+            if tensor is not None and version_of(tensor) != version:
                 raise modified(f"a tensor of shape {list(tensor.shape)}")
         release_saved_tensors(ctx)
-        self._twins = self._twins if graph_is_kept() else []
         return values
 
     @property

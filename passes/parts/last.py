@@ -5,15 +5,17 @@ A loop finishes all its sums at once. If it runs in forward, the last part's bac
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from lowtide.graph.intrinsics import PART, SETTLE, Loop, cut_of, eager_reads_of
 from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.kinds import CASTS, is_heavy
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.passes.recompute.exposure import with_exposed_copied
+from lowtide.passes.recompute.exposure import Exposure, with_exposed_copied
 from lowtide.policy import policy
 
 aten = torch.ops.aten
@@ -22,7 +24,7 @@ aten = torch.ops.aten
 def with_last_part_written_out(graph: Graph, steady: frozenset[int]) -> Graph | None:
     """None if no loop finishes most gradients. The result's sizes are those of `with_last_rows`.
 
-    The inputs at `steady` do not change before backward, so it may read them again without a copy.
+    The inputs at `steady` do not change before backward, so it may cast them again, as autocast does, without a copy.
     """
     sources, cut = graph.ancestors(graph.returned), cut_of(graph)
     loops = [op for op in graph.ops if op in sources and _makes_most_gradients(graph, op)]
@@ -40,9 +42,11 @@ def with_last_part_written_out(graph: Graph, steady: frozenset[int]) -> Graph | 
     needed = ordered(graph, [cut])
     forward = set(needed.ops[: needed.position[cut]])
     turn = max((graph.position[each] for each in (shorter, *part) if each in forward), default=graph.position[shorter])
-    graph = ordered(graph, [*graph.ops[: turn + 1], cut])
+    graph = ordered(graph, [*graph.ops[: turn + 1], *_lookups(graph, part), cut])
     if reads := eager_reads_of(cut):
-        kwargs = {**cut.kwargs, "eager_reads": replace(reads, indirect=reads.indirect | steady)}
+        cast = {graph.root(each.args[0]) for each in part if each.target in CASTS}
+        indirect = reads.indirect | {at for at in steady if graph.inputs[at] in cast}
+        kwargs = {**cut.kwargs, "eager_reads": replace(reads, indirect=indirect)}
         graph = graph.replacing({cut: [cut.but(kwargs=kwargs)]})
     return with_exposed_copied(graph)
 
@@ -58,6 +62,16 @@ def _makes_most_gradients(graph: Graph, op: Op) -> bool:
     sums = [value for value, kind in zip(op.values, loop.results, strict=False) if kind.dim is None]
     is_deep = sum(not value.is_vector for value in sums) >= policy().fewest_matmuls
     return is_deep and 2 * sum(map(graph.nbytes, sums)) > sum(map(graph.nbytes, graph.returned))
+
+
+def _lookups(graph: Graph, ops: Sequence[Op]) -> Iterator[Op]:
+    """Those that take a few rows of a table that the caller may change. The rows are less to keep than a copy."""
+    exposure = Exposure(graph)
+    for op in (op for op in ops if op.values and not (op.is_view or is_heavy(op) or op.target in CASTS or op.writes)):
+        tables = [value for value in op.operands if value.is_floating]
+        is_smaller = sum(map(graph.nbytes, op.values)) < sum(map(graph.nbytes, tables))
+        if is_smaller and all(exposure.needs_copy(value, to_repeat=False) for value in tables):
+            yield op
 
 
 def _is_plain(loop: Loop) -> bool:

@@ -105,11 +105,13 @@ class _Division:
     def _ops_of(self, level: int) -> set[Op]:
         """An earlier loop's wide values are computed again, with all that they need. One layer's loops store them."""
         batch, ops, undecided = self.batch, set[Op](), list[Value]()
-        pending = [(self.graph.producer[value], False) for value in self.stored[level]]
+        makers = sorted({self.graph.producer[x] for x in self.stored[level]}, key=self.graph.position.__getitem__)
+        pending, seen = [(op, False) for op in makers], set[tuple[Op, bool]]()
         while pending:
-            op, is_repeated = pending.pop()
-            if op in ops:
+            if (entry := pending.pop()) in seen:
                 continue
+            seen.add(entry)
+            op, is_repeated = entry
             ops.add(op)
             for value, axis in batch.operands(op):
                 if not batch.flows(value, axis):

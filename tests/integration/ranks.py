@@ -12,11 +12,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -249,6 +250,57 @@ def ddp_step_with_weights_in_another_layout():
     torch.testing.assert_close(ours, trained(unchanged))
 
 
+def ddp_step_leaves_a_weight_that_is_still_read_and_takes_a_late_hook():
+    class Peeking(Convolutions):
+        @torch.compiler.disable
+        def peek(self, images):
+            return F.conv2d(self[0](images), self[-1].weight.data, padding=1)
+
+        def forward(self, images):
+            return super().forward(self.peek(images)) * 100
+
+    def counting(calls, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    def trained(prepare):
+        torch.manual_seed(0)
+        model, calls = DistributedDataParallel(Peeking(), bucket_cap_mb=0.001), []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        @prepare
+        def step(images):
+            model(images).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for number in range(4):
+            if number == 3:
+                model.register_comm_hook(calls, counting)
+            step(batch(number, 8, 64).view(2, 4, 8, 8) / VOCAB)
+        return model.state_dict(), calls
+
+    torch.testing.assert_close(trained(with_aten), trained(unchanged))
+
+
+def ddp_with_a_table_that_changes_before_backward():
+    def loss(model, tokens):
+        value = model(tokens)
+        model.module.embedding.weight.data.mul_(0.5)
+        return value
+
+    model, eager = replicated(leanest), replicated(unchanged)
+    assert_same_weights(*(train(each, sgd(each), map(batch, range(2)), loss) for each in (model, eager)))
+    assert not [each for each in lowtide.explain().refusals if "arrive together" in each.reason]
+
+
+def tensor_parallel_views_are_returned():
+    rows = distribute_tensor(batch(0, rank=0).float(), init_device_mesh("cpu", (dist.get_world_size(),)))
+    with pytest.warns(lowtide.LowtideWarning, match="subclass that is a view"):
+        doubled, flipped = with_aten(lambda rows: (rows.mul_(2), rows.t()))(rows)
+    torch.testing.assert_close((doubled.full_tensor().t(), flipped.full_tensor()), 2 * (2.0 * batch(0, rank=0).t(),))
+
+
 def fsdp_plans_the_stack(prepare=leanest):
     def gathers_of(model):
         gather = _fsdp_param_group.foreach_all_gather
@@ -416,6 +468,9 @@ SCENARIOS = {
         ddp_with_the_loss_outside,
         ddp_step_updates_each_bucket,
         ddp_step_with_weights_in_another_layout,
+        ddp_step_leaves_a_weight_that_is_still_read_and_takes_a_late_hook,
+        ddp_with_a_table_that_changes_before_backward,
+        tensor_parallel_views_are_returned,
         fsdp_plans_the_stack,
         fsdp_with_transformers,
         fsdp_keeps_the_layers_inputs_on_the_host,

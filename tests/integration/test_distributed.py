@@ -1,8 +1,10 @@
 """DDP, FSDP2 and tensor parallelism. One group of processes of each size runs all its selected scenarios."""
 
-from functools import cache, partial
+import json
+from functools import partial
 
 import pytest
+from filelock import FileLock
 
 from tests.integration import ranks, wrappers
 from tests.integration.processes import assert_passed, on_ranks
@@ -21,13 +23,18 @@ ON_FOUR = [
 
 
 @pytest.fixture(scope="module")
-def failures_on(request, tmp_path_factory):
+def failures_on(request, tmp_path_factory, worker_id):
+    """The first of pytest's workers to ask starts the processes, and the others read what they left."""
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
     selected = [item.callspec.params for item in request.session.items if item.module is request.module]
 
-    @cache
     def failures_on(count):
         names = [each["name"] for each in selected if each["count"] == count]
-        return on_ranks(count, tmp_path_factory.mktemp("ranks"), {name: SCENARIOS[name] for name in names})
+        with FileLock(shared / "ranks.lock"):
+            if not (result := shared / f"failures-on-{count}.json").exists():
+                failures = on_ranks(count, tmp_path_factory.mktemp("ranks"), {x: SCENARIOS[x] for x in names})
+                result.write_text(json.dumps(failures))
+        return json.loads(result.read_text())
 
     return failures_on
 

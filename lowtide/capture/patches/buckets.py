@@ -7,16 +7,22 @@ from typing import Any, NamedTuple
 
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import FunctoolsPartialVariable
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lowtide.capture.patches.intercept import fallbacks, held, intercepts, python_object
+from lowtide.compat.ddp import register_in_our_place
+from lowtide.patching import declare_wrapper
 from lowtide.runtime.buckets import RULE, backward_and_update
 from lowtide.runtime.steps import latest_step
 
 _SILENT = {"PUSH_NULL", "PRECALL", "NOP", "EXTENDED_ARG", "KW_NAMES"}
 _NAMES = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF", "LOAD_GLOBAL"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
+
+
+declare_wrapper(DistributedDataParallel, "register_comm_hook", register_in_our_place, lambda: True)
 
 
 class _Statement(NamedTuple):
@@ -30,11 +36,17 @@ class _Statement(NamedTuple):
 @intercepts(InstructionTranslatorBase, "_load_attr")
 def _load_attr(load: Any, tx: Any, name: Any) -> None:
     step = latest_step() if name == "backward" and tx.stack[-1].is_tensor() else None
-    is_reduced = step is not None and step.ddp() is not None
+    is_reduced = step is not None and step.ddp() is not None and not step.has_backward and _follows_a_break(tx)
     if is_reduced and fallbacks().options.allows(RULE) and (optimizer := _updating_next(tx)) is not None:
         tx.push(FunctoolsPartialVariable(held(tx, backward_and_update), [tx.pop(), optimizer], {}))
     else:
         load(tx, name)
+
+
+def _follows_a_break(tx: Any) -> bool:
+    """Then `backward()` would end the graph anyway."""
+    tx.stack[-1].realize()
+    return any(each.is_tensor and getattr(each.example, "grad_fn", None) for each in tx.output.graphargs)
 
 
 def _updating_next(tx: Any) -> Any:
