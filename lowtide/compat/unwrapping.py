@@ -126,10 +126,12 @@ class Unwrapped(Plain):
         meta, first = self._gradients[index], results[self._starts[index]]
         if first is None or not isinstance(meta, SubclassCreationMeta):
             return first
-        start = meta.flat_tensor_start_idx
-        parts: Any = {at: self._objects.get(self._returned[-1] + at) for at in range(start, start + meta.arg_count)}
-        parts |= {traced: results[place] for traced, place in self._places[index].items()}
-        return meta.creation_fn([*[None] * start, *parts.values()], is_runtime=True)
+        start, end = meta.flat_tensor_start_idx, meta.flat_tensor_start_idx + meta.arg_count
+        parts: list[Any] = [None] * start  # torch looks for them at their traced positions
+        for at in range(start, end):
+            place = self._places[index].get(at)
+            parts.append(self._objects[self._returned[-1] + at] if place is None else results[place])
+        return meta.creation_fn(parts, is_runtime=True)
 
     def gradients(self, results: Sequence[Any]) -> Sequence[Any]:
         return [self.gradient(index, results) for index in range(len(self._gradients))]
