@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
+from lowtide.execute.shards import shards_of
 from lowtide.graph.intrinsics import Loop
 from lowtide.measure.meter import working_bytes
 from tests.helpers import assert_same_as_eager, fired
@@ -276,3 +277,14 @@ def test_a_16_bit_maximum_finds_its_element_in_generated_code(shard_size):
     model = Head(lambda logits: (logits * 0.37 + 0.11).amax(-1).mean()).bfloat16()
     report = assert_same_as_eager(model, batch(dtype=torch.bfloat16)[0], shard_size=shard_size)
     assert ("shard" in fired(report)) == bool(shard_size)
+
+
+@pytest.mark.parametrize(
+    ("extent", "rows", "counts"),
+    [(74, 32, [32, 16, 26]), (80, 32, [32, 32, 16]), (64, 32, [32, 32]), (10, 32, [10]), (35, 16, [16, 16, 3])],
+)
+def test_a_thin_last_shard_takes_rows_from_the_one_before(extent, rows, counts):
+    numbers = torch.arange(extent)
+    shards = list(shards_of([numbers], [0], extent, rows, 0, None, []))
+    assert [count for _, count in shards] == counts
+    assert torch.equal(torch.cat([shard for (shard,), _ in shards]), numbers)

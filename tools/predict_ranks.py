@@ -92,7 +92,8 @@ def main() -> None:
         held, peak = peaks(sharded(args.size, system), tokens)
         print(f"{args.size} on {args.ranks}, {system}: {peak:.1f} GiB, of which {held:.1f} are weights and state")
         torch.compiler.reset()
-        gc.collect()
+        while gc.collect():  # One pass may only run the finalizers that let go of the model.
+            pass
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from lowtide.graph.intrinsics import GATHERED_SHARE
 # Copying the other rows together costs more than running this share of them.
 _FEWEST_SKIPPED = 1 / 16
 _FEWEST_ROWS = 32
+# Below these rows, BLAS may sum a product in one long chain, with five times the usual error.
+_THIN = 16
 
 
 def shards_of(
@@ -31,12 +34,20 @@ def shards_of(
     if marks is not None and has_data(marks) and _FEWEST_SKIPPED * extent < (count := int(marks.sum())) <= extent:
         yield from _gathered(tensors, dims, marks, extent - count, rows, filled)
         return
-    for start in range(0, extent, rows):
-        count = min(rows, extent - start)
+    for start, end in pairwise(_bounds(extent, rows)):
+        count = end - start
         yield (
             [x if dim is None else x.narrow(dim, first + start, count) for x, dim in zip(tensors, dims, strict=True)],
             count,
         )
+
+
+def _bounds(extent: int, rows: int) -> list[int]:
+    """A thin last shard takes rows from the one before it, if that can spare them."""
+    starts = list(range(0, extent, rows))
+    if len(starts) > 1 and extent - starts[-1] < _THIN <= rows - _THIN:
+        starts[-1] -= _THIN
+    return [*starts, extent]
 
 
 def _gathered(

@@ -106,7 +106,8 @@ def _computed(op: Op, form: Form, context: Context) -> list[Op]:
         whole = sum(blocks[1:], blocks[0]) if dim is None else torch.cat(blocks, dim)
         return sum(bias, whole).to(result.dtype)
 
-    blocks = [emit(builder, each, _working_type(result, each)) for each in _products(form)]
+    usual, accurate = _working_types(result)
+    blocks = [emit(builder, each, accurate if each.is_summed else usual, accurate) for each in _products(form)]
     new = builder.trace(together, blocks, list(op.args[: op.target in PRODUCTS_WITH_BIAS]))
     makers = {value: each for each in builder.ops for value in each.values}
     owner = new
@@ -116,11 +117,11 @@ def _computed(op: Op, form: Form, context: Context) -> list[Op]:
     return [each.but(checkpointed=op.checkpointed) for each in builder.ops]
 
 
-def _working_type(result: Value, form: Product) -> torch.dtype:
-    """On a CPU, eager's sum is more accurate than a float32 matmul."""
+def _working_types(result: Value) -> tuple[torch.dtype, torch.dtype]:
+    """The usual one, and one that is as accurate as eager's `sum`. A CPU's float32 matmul is not."""
     assert result.dtype
-    widens = result.dtype is torch.float32 and target_of(result.device).is_cpu and form.is_summed
-    return torch.float64 if widens else torch.float32 if is_low_precision(result) else result.dtype
+    usual = torch.float32 if is_low_precision(result) else result.dtype
+    return usual, torch.float64 if result.dtype is torch.float32 and target_of(result.device).is_cpu else usual
 
 
 def _products(form: Form) -> tuple[Product, ...]:
