@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,6 +16,9 @@ def fresh_compiler_and_seed():
     """No test inherits another's compiled code, recompilation count or random state."""
     torch.compiler.reset()
     torch.manual_seed(0)
+    # Each measured peak starts with a collection, which would otherwise walk all that torch and earlier tests keep.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -15,6 +15,7 @@ from golden.case import Case
 from golden.stepping import Stepper, eager_and_float64_results
 from lowtide.measure.compare import Mismatch, compare
 from lowtide.measure.meter import working_bytes
+from lowtide.report.report import Report
 
 EXECUTORS = ("aten", "inductor")
 
@@ -33,7 +34,7 @@ class Observation:
     predicted: int
     eager_peak: int
     mismatches: list[Mismatch]
-    explanation: str
+    report: Report  # its text takes a search of its own, for the line on "min"
 
 
 class Observer:
@@ -59,7 +60,7 @@ class Observer:
                 predicted=report.peak_after - report.held,
                 eager_peak=self._eager_peak,
                 mismatches=mismatches,
-                explanation=str(report),
+                report=report,
             )
 
     @cached_property

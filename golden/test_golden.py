@@ -19,7 +19,9 @@ def test_case(observer, executor, record_property):
     problems = failures(case, seen, record)
     record_property("golden", row(case, seen, record, failed=bool(problems)))
     if problems:
-        pytest.fail("\n".join([*problems, "", seen.explanation]), pytrace=False)
+        pytest.fail("\n".join([*problems, "", str(seen.report)]), pytrace=False)
+    if executor == "inductor":  # too slow for the quick tests
+        assert all(rule in str(seen.report) for rule in seen.fired)
 
 
 def test_every_recorded_file_has_its_case():

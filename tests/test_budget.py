@@ -39,7 +39,7 @@ def measured(model, args, budget):
     return held + working_bytes(step, settle=False), report
 
 
-@pytest.mark.parametrize("build", [perceptron, resnet])
+@pytest.mark.parametrize("build", [pytest.param(perceptron, marks=pytest.mark.slow), resnet])
 def test_budgets_hold_when_measured_and_a_lower_one_never_gives_a_higher_peak(build):
     model, args = build()
     highest, ample = measured(model, args, "1GiB")

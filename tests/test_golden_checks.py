@@ -14,7 +14,7 @@ from lowtide.measure.compare import Mismatch, compare
 from lowtide.measure.meter import MIB
 
 CASE = Case("example", builder=None, at_most=1 / 5)
-SEEN = Observation("aten", ["shard"], ["contract"], 10 * MIB, 10 * MIB, 100 * MIB, mismatches=[], explanation="")
+SEEN = Observation("aten", ["shard"], ["contract"], 10 * MIB, 10 * MIB, 100 * MIB, mismatches=[], report=None)
 RECORD = record_of(CASE, [SEEN, replace(SEEN, executor="inductor")])
 ELSEWHERE = RECORD | {"platform": {"torch": "0.0"}}
 

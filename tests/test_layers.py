@@ -90,7 +90,7 @@ def clipped_step(t, x, y):
     t.optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("step", [usual_step, clipped_step])
+@pytest.mark.parametrize("step", [usual_step, pytest.param(clipped_step, marks=pytest.mark.slow)])
 def test_a_layers_updates_are_part_of_its_body(step, folded):
     optimizer = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
     _, report = assert_trains_like_eager(step, model=partial(Stacked, 7), optimizer=optimizer, steps=3, options=LEAN)
@@ -121,6 +121,7 @@ def test_the_search_and_the_code_to_compile_do_not_grow_with_depth(folded):
     assert composed.peak == pytest.approx(deep.estimate.peak, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_byte_budget_holds_when_measured_at_changing_sizes(folded):
     model, budget = Stacked(8), 6 << 20
     eager = working_bytes(lambda: model(*batch(1024)).backward())

@@ -247,7 +247,7 @@ class Checkpointed(Decoder):
         )
 
 
-@pytest.mark.parametrize("depth", [3, 8])
+@pytest.mark.parametrize("depth", [pytest.param(3, marks=pytest.mark.slow), 8])
 def test_recomputing_alone_reaches_checkpointing_with_a_sharded_head(depth):
     model, batch = Decoder(depth), text(8, 128)
     held = sum(x.nbytes for x in (*model.parameters(), *model.buffers(), *batch))

@@ -41,7 +41,7 @@ def captures(monkeypatch):
     return graphs
 
 
-@pytest.mark.parametrize("executor", ["aten", "inductor"])
+@pytest.mark.parametrize("executor", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_fifty_shapes_compile_at_most_three_times_and_keep_the_saving(executor, captures):
     eager = Model()
     model = lowtide.apply_passes(copy.deepcopy(eager), executor=executor, strict=True)

@@ -74,7 +74,7 @@ def peak(model, step, *others):
     )
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "two towers")) for x in CALLS])
 def test_it_holds_over_all_the_graphs(name):
     (build, loss), x = CALLS[name], torch.randn(ROWS, WIDTH)
     model = copy.deepcopy(eager := build())

@@ -28,7 +28,7 @@ def record(case: Case, rows: list[Row], explain: bool) -> bool:
         for problem in problems:
             print(f"  {seen.executor}: {problem}")
         if explain:
-            print(seen.explanation, end="\n\n")
+            print(seen.report, end="\n\n")
     if sound:
         records.save(case, records.record_of(case, observations))
     return sound
