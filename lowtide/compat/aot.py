@@ -29,7 +29,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lowtide.compat.inductor import inductor_settings
 from lowtide.compat.schemas import OpOverload, traits_of
-from lowtide.compat.unwrapping import Plain, Unwrapped
+from lowtide.compat.unwrapping import Plain, Unwrapped, noting_traced_parts
 
 # Dynamo steers itself with these, so they must reach it.
 DYNAMO_SIGNALS = (RestartAnalysis,)
@@ -130,7 +130,8 @@ class Prepared:
                 # DTensor caches sizes from an earlier trace. Traced lazily, such a size comes to be defined by itself.
                 stack.enter_context(mock.patch.object(graph_capture_wrappers, "maybe_enable_thunkify", nullcontext))
             state = create_aot_state(stack, function, fakes, self._descriptions, config, mode, self.shape_env)
-            captured = aot_stage1_graph_capture(state, function)
+            with noting_traced_parts() as layouts:
+                captured = aot_stage1_graph_capture(state, function)
             metadata = state.fw_metadata
             _mend_detached_twins(metadata)
             obstacle, parts = None, Plain()
@@ -145,6 +146,7 @@ class Prepared:
             elif captured.maybe_subclass_meta and _returns_views_of_subclasses(metadata):
                 obstacle = "the graph returns a tensor subclass that is a view of an input or of another output"
             elif subclasses := captured.maybe_subclass_meta:
+                metadata.subclass_fw_graph_out_meta = layouts[0]
                 metadata.make_runtime_safe()
                 parts = Unwrapped(captured.graph_module, metadata, subclasses.grad_input_metas)
             convention = Convention(state.needs_autograd, metadata, captured.wrappers, parts)

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx
+from torch._functorch._aot_autograd import graph_capture_wrappers
 from torch._functorch._aot_autograd.runtime_wrappers import AOTDispatchAutograd
 from torch._functorch._aot_autograd.schemas import SubclassCreationMeta
-from torch._functorch._aot_autograd.subclass_utils import wrap_tensor_subclasses
+from torch._functorch._aot_autograd.subclass_utils import (
+    create_subclass_meta,
+    unwrap_tensor_subclasses,
+    wrap_tensor_subclasses,
+)
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 if TYPE_CHECKING:
@@ -135,6 +143,23 @@ class Unwrapped(Plain):
 
     def gradients(self, results: Sequence[Any]) -> Sequence[Any]:
         return [self.gradient(index, results) for index in range(len(self._gradients))]
+
+
+@contextmanager
+def noting_traced_parts() -> Iterator[list[Any]]:
+    """Gives the layout of forward's returns, and then of the gradients, as the trace takes them apart.
+
+    torch has the first from an earlier pass, where a size that the trace finds constant may still count as a part.
+    """
+    layouts: list[Any] = []
+
+    def unwrap(values: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if get_proxy_mode():
+            layouts.append(create_subclass_meta(values))
+        return unwrap_tensor_subclasses(values, *args, **kwargs)
+
+    with mock.patch.object(graph_capture_wrappers, "unwrap_tensor_subclasses", unwrap):
+        yield layouts
 
 
 def is_wrapper(value: Any) -> bool:

@@ -6,13 +6,14 @@ function eagerly. It also does so, permanently, once it has compiled a function 
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, external_utils
 from torch._dynamo.exc import TorchRuntimeError, Unsupported, UserError
 from torch._dynamo.output_graph import OutputGraph, SubgraphTracer
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -30,6 +31,8 @@ from lowtide.remarks import Edit, Refusal
 
 # Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
 _skipped = ExactWeakKeyDictionary()
+# Compiled as a frame of its own, it would say yes to eager code, such as FSDP's backward hooks in torch 2.11.
+_IS_COMPILING = inspect.unwrap(external_utils.is_compiling).__code__
 
 
 class _LimitError(Exception):
@@ -64,7 +67,7 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
         told.before_limit(told.at_limit[code])
         return _as_written()
     call = _call_from_sharded_loop(code, told)
-    if call in told.bookkeeping:
+    if call in told.bookkeeping or code is _IS_COMPILING:
         return _as_written()
     token = _conversion.set(conversion)
     try:
