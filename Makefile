@@ -18,7 +18,7 @@ DRY_GPU := OMP_WAIT_POLICY=passive $(CUDA_VENV)/bin/python -m tools.dry_gpu --ca
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-all try-gpu lint wheel-check
+.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-slow-other-torches test-all try-gpu lint wheel-check
 .PHONY: setup setup-all setup-cuda setup-newest
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
@@ -39,6 +39,10 @@ test-dry-gpu: setup-cuda
 
 test-newest-torch:
 	$(MAKE) test VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
+
+test-slow-other-torches:
+	$(MAKE) test-slow VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
+	$(MAKE) test-slow VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
 
 test-all: test test-slow test-dry-gpu test-newest-torch
 

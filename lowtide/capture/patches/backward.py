@@ -11,10 +11,12 @@ from torch._dynamo import config
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, TensorVariable, VariableTracker
+from torch._dynamo.variables import torch as torch_variables
 
 from lowtide.capture.patches.intercept import Arguments, Keywords, Reach, end_graph, intercepts
 from lowtide.capture.patches.old_gradients import accumulating
 from lowtide.compat.autograd import has_python_hooks
+from lowtide.compat.unwrapping import is_wrapper
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -38,6 +40,14 @@ def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwarg
         if any(gradient is not None and gradient.is_sparse for gradient in node.meta["example_value"]):
             end_graph("backward() makes a sparse gradient", "Use dense gradients to get one graph.")
     return result
+
+
+@intercepts(torch_variables, "_collect_tensors_with_sources", Reach.BACKWARD)
+def _collect_subclasses(collect: Any, variable: Any) -> list[tuple[Any, str | None]]:
+    """torch 2.11 asserts that whatever is differentiated is a plain tensor, which a DTensor is not."""
+    if isinstance(variable, TensorVariable) and is_wrapper(fake := variable.as_proxy().node.meta["example_value"]):
+        return [(fake, variable.source.name if variable.source else None)]
+    return collect(variable)
 
 
 def _require_plain_leaf(tensor: Any, source: Any) -> None:
