@@ -147,14 +147,14 @@ class Unwrapped(Plain):
 
 @contextmanager
 def noting_traced_parts() -> Iterator[list[Any]]:
-    """Gives the layout of forward's returns, and then of the gradients, as the trace takes them apart.
+    """Gives a list that gets one item: the layout of forward's returns, as the trace takes them apart.
 
-    torch has the first from an earlier pass, where a size that the trace finds constant may still count as a part.
+    torch has it from an earlier pass, where a size that the trace finds constant may still count as a part.
     """
     layouts: list[Any] = []
 
     def unwrap(values: list[Any], *args: Any, **kwargs: Any) -> Any:
-        if get_proxy_mode():
+        if get_proxy_mode() and not layouts:  # the gradients come second
             layouts.append(create_subclass_meta(values))
         return unwrap_tensor_subclasses(values, *args, **kwargs)
 

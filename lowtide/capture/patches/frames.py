@@ -6,7 +6,6 @@ function eagerly. It also does so, permanently, once it has compiled a function 
 
 from __future__ import annotations
 
-import inspect
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,7 +31,7 @@ from lowtide.remarks import Edit, Refusal
 # Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.
 _skipped = ExactWeakKeyDictionary()
 # Compiled as a frame of its own, it would say yes to eager code, such as FSDP's backward hooks in torch 2.11.
-_IS_COMPILING = inspect.unwrap(external_utils.is_compiling).__code__
+_IS_COMPILING = external_utils.is_compiling.__code__
 
 
 class _LimitError(Exception):
