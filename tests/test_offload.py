@@ -11,8 +11,7 @@ import torch
 
 import lowtide
 from golden.optimizers import Lion, TextbookAdamW
-from lowtide.execute import host
-from lowtide.graph.intrinsics import STORE
+from lowtide.execute import homes, host
 from lowtide.measure.meter import working_bytes
 from tests.training import Deep, assert_trains_like_eager, batch, compiled, fired, trainer, usual_step
 
@@ -41,10 +40,10 @@ def test_state_is_on_the_device_only_around_its_update():
     first = lowtide.explain(step, t, *DATA)  # the step that creates the state, whose files the profiler would count
     assert first.peak_after - first.held < 6.5 * Deep.LAYER_BYTES  # the state is 10
     step(t, *DATA), step(t, *DATA)
-    homes = [x.data_ptr() for x in large_state(t.optimizer)]
+    addresses = [x.data_ptr() for x in large_state(t.optimizer)]
     assert working_bytes(lambda: step(t, *DATA)) < 6.5 * Deep.LAYER_BYTES
-    assert all(map(host.is_home, large_state(t.optimizer)))
-    assert homes == [x.data_ptr() for x in large_state(t.optimizer)]
+    assert all(map(homes.is_home, large_state(t.optimizer)))
+    assert addresses == [x.data_ptr() for x in large_state(t.optimizer)]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -55,7 +54,7 @@ def test_a_stored_tensor_leaves_the_process():
     before, home = resident_kib(), host.evict(torch.zeros(1 << 20))
     assert home.sum() == 0
     assert resident_kib() - before == 4096
-    host.store(home, torch.ones(1 << 20))
+    host.start_out(home, torch.ones(1 << 20))
     assert resident_kib() == before
     assert home.sum() == 1 << 20
 
@@ -68,7 +67,7 @@ def test_checkpoints_and_eager_steps(optimizer):
         run(t, *DATA)
         usual_step(eager, *DATA)
         t.optimizer.load_state_dict(copy.deepcopy(t.optimizer.state_dict()))
-        assert all(map(host.is_home, large_state(t.optimizer)))
+        assert all(map(homes.is_home, large_state(t.optimizer)))
     torch.testing.assert_close(t.optimizer.state_dict()["state"], eager.optimizer.state_dict()["state"])
 
 
@@ -79,25 +78,16 @@ def test_a_holder_of_rebound_state_keeps_its_values():
     before = held.clone()
     step(t, *DATA)
     assert torch.equal(held, before)
-    assert host.is_home(large_state(t.optimizer)[0])
+    assert homes.is_home(large_state(t.optimizer)[0])
 
 
-def test_nothing_writes_over_state_that_may_still_be_on_its_way_home():
-    class Reporting(torch.optim.Optimizer):
-        @torch.no_grad()
-        def step(self):
-            weights = self.param_groups[0]["params"]
-            for weight in weights:
-                moment = self.state[weight]["moment"].lerp_(weight.grad, 0.1)
-                weight.sub_(moment @ moment.T @ moment, alpha=1e-3)
-            return sum((self.state[weight]["moment"] * 0.5).cumsum(0).max() for weight in weights)
+def test_state_is_mapped_where_a_file_cannot_be_opened_twice(monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError
 
-    weights = [torch.nn.Parameter(torch.randn(256, 256)) for _ in range(3)]
-    optimizer = Reporting(weights, {})
-    for weight in weights:
-        weight.grad, optimizer.state[weight]["moment"] = torch.randn_like(weight), torch.zeros_like(weight)
-    graph = lowtide.explain(compiled(optimizer, **OFFLOAD)).plans[0].graph
-    stores = {graph.root(op.args[1]): index for index, op in enumerate(graph.ops) if op.target is STORE}
-    assert len(stores) == 3
-    for stored, index in stores.items():
-        assert not [op for op in graph.ops[index:] if stored in map(graph.root, op.writes)]
+    monkeypatch.setattr(homes, "_CAN_OPEN_TWICE", False)  # as on Windows
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    state = torch.randn(300, 70).T
+    home = host.evict(state)
+    assert homes.is_home(home)
+    torch.testing.assert_close(home, state, rtol=0, atol=0, check_stride=True)

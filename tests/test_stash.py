@@ -7,8 +7,6 @@ import pytest
 import torch
 
 import lowtide
-from lowtide.graph.intrinsics import ARRIVE, FETCH, STASH, STASHED, Loop
-from lowtide.graph.kinds import is_heavy
 from lowtide.policy import changed_policy
 from tests.batched import WIDTH, Decoder, text
 from tests.helpers import assert_same_as_eager, fired
@@ -45,22 +43,6 @@ def test_the_layers_inputs_leave_the_device():
     report = lowtide.explain(model, *text(SAMPLES, LENGTH))
     assert peaks[1] < peaks[0] - DEPTH / 2 * LAYER_INPUT
     assert peaks[1] == pytest.approx(report.peak_after - report.held, rel=0.05)
-
-
-def test_each_copy_overlaps_work_and_nothing_touches_a_tensor_on_its_way():
-    model = lowtide.apply_passes(Decoder(DEPTH), offload="activations", executor="aten", **RECOMPUTING)
-    graph = lowtide.explain(model, *text(SAMPLES, LENGTH)).plans[0].graph
-    spans = [
-        (graph.producer[op.args[0]], op, graph.root(op.args[op.target is STASHED]))
-        for op in graph.ops
-        if op.target in (STASHED, ARRIVE)
-    ]
-    assert [start.target for start, _, _ in spans].count(STASH) == len(spans) / 2 >= DEPTH - 1
-    for start, end, moving in spans:
-        between = graph.ops[graph.position[start] + 1 : graph.position[end]]
-        assert any(is_heavy(op) or isinstance(op.target, Loop) for op in between)
-        touching = (lambda op: op.operands) if start.target is FETCH else (lambda op: op.writes)
-        assert not [op for op in between if not op.is_view and moving in map(graph.root, touching(op))]
 
 
 @pytest.mark.slow

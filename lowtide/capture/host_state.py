@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowtide.compat.optimizers import hooks_before_step
-from lowtide.execute import host
+from lowtide.execute import homes, host
 
 # A tensor with fewer elements is not worth moving.
 _FEWEST = 1 << 14
@@ -25,7 +25,7 @@ Moved = dict[tuple[int, str], tuple[Tensor, Tensor]]
 _library = torch.library.Library("lowtide", "FRAGMENT")
 _library.define("fetch(Tensor home, Device device) -> Tensor")
 _library.define("evict(Tensor state) -> Tensor")
-_library.impl("fetch", lambda home, device: host.arrive(host.fetch(home, device), home), "CompositeExplicitAutograd")
+_library.impl("fetch", host.fetch, "CompositeExplicitAutograd")
 _library.impl("evict", host.evict, "CompositeExplicitAutograd")
 torch.library.register_fake("lowtide::fetch", lambda home, device: torch.empty_like(home, device=device), lib=_library)
 torch.library.register_fake("lowtide::evict", lambda state: torch.empty_like(state, device="cpu"), lib=_library)
@@ -93,7 +93,7 @@ def _take_back(optimizer: Optimizer, moved: Moved) -> None:
 
 def _evict_all(optimizer: Optimizer) -> None:
     for (_, key), _, state in _large_state(optimizer):
-        if not host.is_home(state[key]):
+        if not homes.is_home(state[key]):
             state[key] = host.evict(state[key])
 
 

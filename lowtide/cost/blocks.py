@@ -11,7 +11,6 @@ from lowtide.cost.estimate import Estimate, Footprint, outliving
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.out_forms import out_form
-from lowtide.graph.ownership import being_stored
 from lowtide.graph.sizes import Sizes
 from lowtide.target.kernels import Kernel
 from lowtide.target.segments import Segment
@@ -42,7 +41,7 @@ def blocks_of(
     graph: Graph, kernels: Sequence[Kernel], estimate: Estimate, sizes: Sizes, footprint: Footprint | None
 ) -> list[Block]:
     """Without `footprint`, generated code is taken to allocate what `estimate` says."""
-    escapes = outliving(graph) | being_stored(graph)
+    escapes = outliving(graph)
     held: dict[Value, Block] = {}
     for lifetime in estimate.lifetimes:
         value, kernel = lifetime.value, kernels[lifetime.first]

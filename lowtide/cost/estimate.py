@@ -15,10 +15,8 @@ from lowtide.cost.lifetimes import Lifetime
 from lowtide.cost.timing import Costs, Time, overlapped
 from lowtide.graph.intrinsics import (
     CUT,
-    FETCH,
     PART,
     ROWS,
-    STORE,
     Loop,
     Surroundings,
     is_fence,
@@ -31,6 +29,7 @@ from lowtide.graph.layers.ports import Port
 from lowtide.graph.layers.runs import copies
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.graph.transfers import home_of, starts_in
 from lowtide.target.devices import most_rounding
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.target.machines import machine_for
@@ -176,7 +175,7 @@ class Model:
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
-        homes = {op.args[0] for op in graph.ops if op.target in (FETCH, STORE)}
+        homes = set(map(home_of, starts_in(graph)))
         homes.update(*(stack.counterparts.get(home, ()) for stack in graph.stacks for home in homes))
         held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
         estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from lowtide.graph.intrinsics import CUT, STASH, STASHED, Constant, OnDemand
+from lowtide.graph.intrinsics import CUT, Constant, OnDemand
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_heavy, is_low_precision
 from lowtide.graph.ops import Kind, Scratch, info
 from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.graph.transfers import NEW_HOME, START_OUT, WAIT_IN, Transfer, device_of
 from lowtide.target.kernels import Kernel
 from lowtide.target.machines import CPU, machine_for
 from lowtide.target.scratch import scratch_bytes
@@ -48,10 +49,8 @@ class Costs:
         op = kernel.op
         if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
             return Time(0.0, 0.0)
-        if op.target is STASH or op.target is STASHED:  # an accelerator copies beside its work
-            source = machine_for(op.args[-1].device)
-            copies = source is CPU and op.target is STASH
-            return Time(source.launch + copies * self._touched(op.result) / source.link, 0.0)
+        if op.target is NEW_HOME or isinstance(op.target, Transfer):
+            return Time(self._transfer_seconds(op), 0.0)
         machine = machine_for(op.result.device)
         entry = machine.entry if kernel.enters else 0
         moved = sum(map(self._touched, (*kernel.reads, *op.values)))
@@ -68,6 +67,15 @@ class Costs:
             work += allocated / machine.mapping_bandwidth
         launch = entry + (machine.generated_launch if kernel.fused else machine.launch)
         return Time(launch + work, 0.0) if machine is CPU else Time(launch, work + _SHORTEST_KERNEL)
+
+    def _transfer_seconds(self, op: Op) -> float:
+        """An accelerator copies beside its work. A CPU copies for itself, and first faults in a new file's pages."""
+        machine = machine_for(op.args[0].device if op.target is NEW_HOME else device_of(op))
+        if machine is CPU and op.target is NEW_HOME:
+            return machine.launch + self._touched(op.result) / machine.link
+        if machine is CPU and op.target in (START_OUT, WAIT_IN):
+            return machine.launch + 2 * self._touched(op.result) / machine.bandwidth
+        return machine.launch
 
     def seconds_alone(self, op: Op) -> float:
         """The time of `op` as a kernel of its own."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import partial
 
+import torch
+
 from lowtide.compat.collectives import waited_for
 from lowtide.cost.blocks import site_of
 from lowtide.execute import host
@@ -27,12 +29,12 @@ from lowtide.graph.intrinsics import (
     OnDemand,
     RandomState,
     Replay,
-    Transfer,
     is_fence,
 )
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.out_forms import out_form
 from lowtide.graph.sizes import Sizes
+from lowtide.graph.transfers import NEW_HOME, NewHome, Transfer, device_of, home_of, starts_in
 from lowtide.graph.views import views_for
 from lowtide.options import Options
 from lowtide.target.segments import Segment, donations, segmented
@@ -70,7 +72,15 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     code = Code(graph.inputs, steps, graph.outputs)
     run, lines = code.compile(), [0, *code.last_lines]
     run = noting_partial_updates(run, lines[writes[0]]) if writes else run
+    if is_step and (devices := _devices_with_lasting_homes(graph)):
+        run = host.finishing_transfers(run, devices)
     return never_repeated(run) if is_step and any(isinstance(op.target, Collective) for op in graph.ops) else run
+
+
+def _devices_with_lasting_homes(graph: Graph) -> set[torch.device]:
+    """Those that transfer to or from a home which the caller holds, and may read or write as soon as the graph ends."""
+    passing = {op.result for op in graph.ops if op.target is NEW_HOME and not op.kwargs["lasts"]}
+    return {device_of(start) for start in starts_in(graph) if graph.root(home_of(start)) not in passing}
 
 
 def _recorded(draw: Op, state: Op) -> Op:
@@ -90,8 +100,8 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         return Step(on_demand_runner(body, op.result), op.args, op.values)
     if isinstance(target, Constant):
         return op.but(target=lambda: target.tensor)
-    if isinstance(target, Transfer):
-        return op.but(target=getattr(host, target.name))
+    if isinstance(target, (Transfer, NewHome)):
+        return op.but(target=getattr(host, str(target)))
     if target is ACCUMULATE:
         return op.but(target=lambda node, gradient: node(gradient))
     if target is DELIVER:

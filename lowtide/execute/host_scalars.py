@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lowtide.graph.host_scalars import copies_host_scalar
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.transfers import copies_host_scalar
 
 
 def without_waiting(op: Op) -> Op:

@@ -221,22 +221,6 @@ ADD_PRODUCT = AddProduct()
 
 
 @dataclass(frozen=True, eq=False)
-class Transfer(Intrinsic):
-    """A move of a tensor between its device and its home on the host. `name` is in `execute/host.py`."""
-
-    name: str
-    traits: Traits = Intrinsic.traits
-
-    def __str__(self) -> str:
-        return self.name
-
-
-FETCH, EVICT, DRAIN = Transfer("fetch"), Transfer("evict"), Transfer("drain")
-ARRIVE, STORE = Transfer("arrive", ADD_PRODUCT.traits), Transfer("store", ADD_PRODUCT.traits)
-STASH, STASHED = Transfer("stash"), Transfer("stashed", ADD_PRODUCT.traits)
-
-
-@dataclass(frozen=True, eq=False)
 class OnDemand(Intrinsic):
     """An output that `body` computes from the op's operands if anyone reads it. The user holds none of them."""
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 
 from lowtide.graph.cached import remembered
-from lowtide.graph.intrinsics import ADD_PRODUCT, EVICT, STASH, Constant, OnDemand
+from lowtide.graph.intrinsics import ADD_PRODUCT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.ops.arguments import reduced_dims as reduced_dims
+from lowtide.graph.transfers import NewHome
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -21,8 +22,7 @@ PRODUCTS_WITH_BIAS = {aten.addmm.default, aten.baddbmm.default}
 @remembered
 def allocates(op: Op) -> bool:
     """Whether its results are new memory on the device."""
-    is_elsewhere = isinstance(op.target, (Constant, OnDemand)) or op.target is EVICT or op.target is STASH
-    return not op.traits.aliases_first and not is_elsewhere
+    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand, NewHome))
 
 
 @remembered

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lowtide.graph.intrinsics import CUT, STORE
+from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.layers.ports import Port
@@ -11,15 +11,10 @@ from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import same_size
 
 
-def being_stored(graph: Graph) -> set[Value]:
-    """The roots that a store may still be reading, on another stream, however late it is."""
-    return {graph.root(op.args[1]) for op in graph.ops if op.target is STORE}
-
-
 class Ownership:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._escaping = set(map(graph.root, escaping(graph))) | being_stored(graph)
+        self._escaping = set(map(graph.root, escaping(graph)))
         # A tensor that passes through a port has a name on each side, and neither side sees all of its readers.
         ports = [op for op in graph.ops if isinstance(op.target, Port)] if graph.stacks else []
         self._escaping.update(graph.root(value) for op in ports for value in (*op.operands, *op.values))

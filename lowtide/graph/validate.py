@@ -12,6 +12,7 @@ from lowtide.graph.kinds import RESHAPES, factors, is_pointwise, is_product
 from lowtide.graph.layers.ports import Pick
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.graph.transfers import transfer_faults
 
 
 class InvalidGraphError(AssertionError):
@@ -30,7 +31,7 @@ def validate(graph: Graph, original: Graph, sound: set[Op] | None = None) -> Non
 
 
 def validate_alone(graph: Graph) -> None:
-    """Check definitions, shapes and reads of overwritten memory, inside loops too."""
+    """Check definitions, shapes, transfers and reads of overwritten memory, inside loops too."""
     _raise_first(_faults(graph, graph.ops))
 
 
@@ -42,8 +43,10 @@ def _raise_first(faults: Iterator[str]) -> None:
 def _faults(graph: Graph, new: Sequence[Op]) -> Iterator[str]:
     yield from _definitions(graph)
     yield from _shapes(new, graph.sizes)
+    yield from transfer_faults(graph)
     yield from _stale_reads(graph)
     for body in {op.target.body for op in new if isinstance(op.target, (Loop, OnDemand))}:
+        yield from transfer_faults(body)
         yield from _stale_reads(body)
 
 

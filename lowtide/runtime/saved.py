@@ -9,9 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.autograd import release_saved_tensors, version_of, watcher_of, watcher_of_subclass
+from lowtide.compat.autograd import (
+    has_saved_tensor_hooks,
+    release_saved_tensors,
+    version_of,
+    watcher_of,
+    watcher_of_subclass,
+)
 from lowtide.compat.dataless import has_data
 from lowtide.compat.unwrapping import is_wrapper
+from lowtide.execute.host import finish_transfers
+from lowtide.graph.transfers import device_of, starts_in
 from lowtide.passes.backward.halves import Halves
 
 
@@ -33,6 +41,8 @@ class Saved:
         watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
         watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
+        if has_saved_tensor_hooks():  # they run on the host, and may read an activation that is on its way there
+            finish_transfers(set(map(device_of, starts_in(halves.forward))))
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values), *watchers)
         # An output on demand cannot have a watcher, so note its version. A strong reference would keep its operands.
         self._on_demand = [(weakref.ref(x), version_of(x)) for x in watched if not _is_plain(x) and has_data(x)]

@@ -14,9 +14,9 @@ from lowtide.graph.ir import Graph, Op
 from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
 from lowtide.graph.validate import InvalidGraphError, validate
+from lowtide.passes.host.overlap import with_transfers_overlapped
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.recompute.exposure import with_exposed_copied
-from lowtide.passes.stash import with_fetches_early
 from lowtide.policy import policy
 from lowtide.progress import Progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
@@ -141,9 +141,21 @@ class Search:
         candidate = Candidate(flat, self.exact.estimate(flat), candidate.rewrites)
         if flat is not graph:
             self._check_composed_peak(graph, candidate)
-        if (overlapped := with_fetches_early(flat, candidate.estimate)) is not flat:
-            candidate = Candidate(overlapped, self.exact.estimate(overlapped), candidate.rewrites)
+        return self._overlapped_settings(candidate)
+
+    def _overlapped_settings(self, candidate: Candidate) -> list[Setting]:
+        """Transfers overlap the work around them, unless a byte budget has no room for the tensors that then wait."""
+        graph = with_transfers_overlapped(candidate.graph, candidate.estimate, self.options.executor)
+        if graph is not candidate.graph:
+            overlapped = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
+            found = settings(overlapped, self.exact, self.options.shard_size, self.forms)
+            if self.has_room_for(found):
+                return found
         return settings(candidate, self.exact, self.options.shard_size, self.forms)
+
+    def has_room_for(self, found: Sequence[Setting]) -> bool:
+        budget = self.options.budget
+        return not isinstance(budget, int) or any(each.peak <= budget for each in found)
 
     def _written_out(self, graph: Graph) -> Graph:
         if not graph.stacks:

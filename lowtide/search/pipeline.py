@@ -12,7 +12,7 @@ import pkgutil
 from lowtide import passes, rewrites
 from lowtide.passes.defer_output import defer_output
 from lowtide.passes.factors import keep_factors
-from lowtide.passes.offload import offload
+from lowtide.passes.host.propose import offload
 from lowtide.passes.parts.propose import layers_in_parts
 from lowtide.passes.parts.queries import mask_runs
 from lowtide.passes.recompute.exposure import copy_exposed
@@ -22,7 +22,6 @@ from lowtide.passes.schedule import schedule
 from lowtide.passes.shard.in_place import results_over_operands
 from lowtide.passes.shard.propose import shard, shard_losses
 from lowtide.passes.skip.propose import skip_rows
-from lowtide.passes.stash import stash
 from lowtide.passes.stream.propose import stream
 from lowtide.stages import Stage, fixed_stages
 
@@ -51,9 +50,8 @@ LATE = fixed_stages(
     Stage("mask_runs", mask_runs),
     Stage("skip_rows", skip_rows, required=True),
     Stage("schedule", schedule),
-    Stage("offload", offload, required=True),
     Stage("copy_exposed", copy_exposed, required=True),
-    Stage("offload", stash, required=True),
+    Stage("offload", offload, required=True),
     Stage("reuse", reuse),
     Stage("reuse", results_over_operands),
 )

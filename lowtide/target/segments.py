@@ -10,6 +10,7 @@ import torch
 
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
 from lowtide.graph.cached import remembered
+from lowtide.graph.host_scalars import moves_host_scalar
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import (
@@ -24,9 +25,7 @@ from lowtide.graph.kinds import (
 )
 from lowtide.graph.layers.ports import Collect
 from lowtide.graph.ops import info
-from lowtide.graph.ownership import being_stored
 from lowtide.graph.simplify import escaping
-from lowtide.graph.transfers import moves_host_scalar
 from lowtide.graph.views import views_for
 from lowtide.target.devices import target_of
 
@@ -168,7 +167,7 @@ def written_through(graph: Graph) -> set[Value]:
 def donations(graph: Graph, parts: Sequence[Op | Segment], owned: Collection[Value]) -> dict[Segment, tuple[int, ...]]:
     """For each segment, the inputs whose memory it may overwrite: it is ours, and nothing reads it later."""
     ours = {*owned, *(value for op in graph.ops if allocates(op) and op.target is not CUT for value in op.values)}
-    read_later = set(map(graph.root, escaping(graph))) | written_through(graph) | being_stored(graph)
+    read_later = set(map(graph.root, escaping(graph))) | written_through(graph)
     donated = {}
     for part in reversed(parts):
         roots = [graph.root(value) for value in (part.inputs if isinstance(part, Segment) else part.operands)]

@@ -15,6 +15,7 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import CASTS, is_heavy
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.graph.transfers import waits_for
 from lowtide.passes.recompute.exposure import Exposure, with_exposed_copied
 from lowtide.policy import policy
 
@@ -42,7 +43,8 @@ def with_last_part_written_out(graph: Graph, steady: frozenset[int]) -> Graph | 
     needed = ordered(graph, [cut])
     forward = set(needed.ops[: needed.position[cut]])
     turn = max((graph.position[each] for each in (shorter, *part) if each in forward), default=graph.position[shorter])
-    graph = ordered(graph, [*graph.ops[: turn + 1], *_lookups(graph, part), cut])
+    early = graph.ops[: turn + 1]
+    graph = ordered(graph, [*early, *waits_for(graph, early), *_lookups(graph, part), cut])
     if reads := eager_reads_of(cut):
         cast = {graph.root(each.args[0]) for each in part if each.target in CASTS}
         indirect = reads.indirect | {at for at in steady if graph.inputs[at] in cast}

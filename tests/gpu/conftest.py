@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from golden.cases import CASES
 from tools.dry_gpu import state
+from tools.dry_gpu.races import Races
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -14,6 +16,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker(pytest.mark.gpu)
+            if _is_an_offloading_case(item):
+                item.add_marker(pytest.mark.races)
+
+
+def _is_an_offloading_case(item):
+    name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+    return name in CASES and "offload" in CASES[name].options
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +35,17 @@ def a_gpu_that_suits(request):
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def races(request, a_gpu_that_suits):
+    """A test that is marked `races` runs under the checker, and fails if it leaves any found."""
+    if not request.node.get_closest_marker("races"):
+        yield None
+        return
+    with Races() as checker:
+        yield checker
+    assert not checker.found
 
 
 @pytest.fixture

@@ -80,6 +80,7 @@ def test_at_full_size(name, budget, most_mib):
     assert not [refusal for refusal in report.refusals if refusal.rule in ("capture", "passes")]
 
 
+@pytest.mark.races
 def test_offloaded_activations_leave_the_card_without_a_wait():
     def with_only_the_norms_trained(scale):
         work = FULL_SIZE["llama_1b_long"].builder(scale)
@@ -155,16 +156,3 @@ def test_numbers_reach_the_device_without_a_wait(name, executor):
         return Workload(layer, (torch.randn(8, 256),), step=step, optimizer=optimizer)
 
     assert usage_of(compiled(Case(name, build), executor=executor)).syncs == 0
-
-
-@pytest.mark.brief
-def test_offloaded_state_takes_its_own_size_on_the_host():
-    weight = nn.Parameter(torch.zeros(4100, 1024, device="cuda"))
-    weight.grad = torch.zeros_like(weight)
-    optimizer = lowtide.apply_passes(torch.optim.Adam([weight]), offload="optimizer", executor="aten", strict=True)
-    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
-    optimizer.step(), optimizer.step()
-    home = optimizer.state[weight]["exp_avg"]
-    assert (home.is_pinned(), home.untyped_storage().nbytes()) == (True, weight.nbytes)
-    # The caching host allocator rounds sizes up to a power of two. Only the step's few numbers may come from it.
-    assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before < 1024

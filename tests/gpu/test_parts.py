@@ -46,6 +46,8 @@ def test_a_model_in_parts(build, make_batch, dtype, executor, cudnn_if_real):
         assert "parts" in rules_on_gpu(build, make_batch, dtype, **PLAIN | {"executor": executor})
 
 
+@pytest.mark.brief
+@pytest.mark.races
 def test_layers_in_parts_with_their_inputs_on_the_host():
     options = {"executor": "aten", "budget": "min", "disable": ["shard"], "offload": "activations"}
     with forcing_layer_loops(), changed_policy(smallest_stashed=1024):
