@@ -1,16 +1,20 @@
 """A short seeded run of the fuzzer, and proof that it catches planted bugs."""
 
 import gc
+import random
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+import lowtide
 from tests import planted
 from tools.fuzz import __main__ as command
 from tools.fuzz.campaign import run_seed
 from tools.fuzz.check import Outcome, check
+from tools.fuzz.network import FORWARD, Layer, Network
 from tools.fuzz.program import WHOLE_STEP
 from tools.fuzz.shrink import shrink
 
@@ -33,6 +37,55 @@ def test_random_programs_are_the_same_as_eager():
         steps.add(program.step)
     assert {"contract", "keep_factors", "recompute", "reuse", "schedule", "shard"} <= fired
     assert WHOLE_STEP in steps
+
+
+def test_random_networks_are_the_same_as_eager():
+    for seed in (23, 25, 26):
+        network, outcome = run_seed(seed, brief=True)
+        assert isinstance(network, Network)
+        assert outcome.fault is None, f"seed {seed} {outcome.fault}: {outcome.detail}\n{network.source()}"
+
+
+NORMED = Network(
+    form="rows",
+    data="like(torch.randn(S))",
+    body=(Layer("nn.BatchNorm1d(W)"), Layer(None, "x * 2")),
+    head=None,
+    tail=(),
+    statements=(FORWARD, "seen.append(out)", "out.sum().backward()", "out.view(-1)"),
+    narrow=4,
+    wide=4,
+    batches=(3,),
+    target="module",
+    dtype="float64",
+    options={"executor": "aten"},
+)
+
+
+def in_place_of_lowtide(monkeypatch, hook):
+    monkeypatch.setattr(lowtide, "apply_passes", lambda model, **_: model.register_forward_hook(hook) and model)
+
+
+@pytest.mark.parametrize(
+    ("hook", "sign"),
+    [
+        (lambda model, *_: setattr(model.body0, "running_mean", torch.zeros(4).double()), "running_mean"),
+        (lambda _, __, outputs: (outputs[0].repeat_interleave(2, 1)[:, ::2], outputs[1]), "seen[0].stride()"),
+        (lambda _, __, outputs: (outputs[0].detach(), outputs[1]), "where eager raises []"),
+        (lambda *_: np.random.seed(5), "NumPy's generator"),
+        (lambda *_: random.seed(5), "Python's generator"),
+    ],
+    ids=["buffer", "strides", "error", "numpy", "python"],
+)
+def test_all_that_a_network_leaves_behind_is_compared(monkeypatch, hook, sign):
+    in_place_of_lowtide(monkeypatch, hook)
+    assert sign in check(NORMED).detail
+
+
+def test_a_failing_network_is_shrunk(monkeypatch):
+    in_place_of_lowtide(monkeypatch, lambda *_: random.seed(5))
+    smaller, _ = shrink(NORMED, check(NORMED))
+    assert (smaller.body, smaller.statements) == ((), (FORWARD,))
 
 
 def test_a_campaign_resumes_from_its_ledger(tmp_path, monkeypatch, capsys):

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
-import linecache
-import math
-import sys
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from types import ModuleType
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-import lowtide
-from lowtide.compat.dynamo_graphs import storage_of
-from lowtide.execute.intrinsics import random_state
 from lowtide.measure.reference import in_float64, recorded_draws
-from lowtide.measure.results import named_leaves, snapshot, training_state
 from lowtide.policy import changed_policy
+from lowtide.remarks import Rewrite
 from lowtide.runtime.recording import recording
 from tools.fuzz.forcing import forcing_layer_loops, forcing_mask_runs, forcing_parts
-from tools.fuzz.program import Call, Program
+from tools.fuzz.network import Network
+from tools.fuzz.program import Program
+from tools.fuzz.runs import STRIDES, NetworkRun, ProgramRun
 
 # Random programs cancel, so that a result can be all rounding noise, and the project's comparison would cry wolf.
 # Errors are therefore measured against 1, the size of the data, where a result is smaller. In float64, which most
 # programs use, that still sees an error of a billionth.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 0.1}
 _TIMES_EAGERS_ERROR = 16
-
-_LOADS = itertools.count()
 
 
 class InvalidProgramError(Exception):
@@ -41,45 +34,57 @@ class InvalidProgramError(Exception):
 
 @dataclass(frozen=True)
 class Outcome:
-    fault: str | None = None  # "raises ..." or "differs ..."
+    fault: str | None = None  # such as "raises KeyError" or "differs from eager"
     detail: str = ""
     rules: frozenset[str] = frozenset()
 
 
-def check(program: Program) -> Outcome:
+def check(program: Program | Network) -> Outcome:
     dtype = getattr(torch, program.dtype)
+    new_run = partial(NetworkRun if isinstance(program, Network) else ProgramRun, program)
     try:
-        run = _Run(program, dtype)
-        with recorded_draws() as draws:
-            eager = reference = run.results()
-        shared_in_eager = run.shared
+        in_eager = new_run(dtype)
+        eager = reference = in_eager.results()
         if dtype != torch.float64:
-            wide = _Run(program, torch.float64)
+            again, wide = new_run(dtype), new_run(torch.float64)
+            with recorded_draws() as draws:
+                again.results()
             with in_float64(draws):
                 reference = wide.results()
     except Exception as error:
         raise InvalidProgramError(str(error)) from error
     if any(isinstance(value, Tensor) and not (value.abs() < 1e6).all() for value in eager.values()):
         raise InvalidProgramError("the results blow up")
+    if eager.keys() != reference.keys():
+        raise InvalidProgramError("the float64 run takes another course")
 
     torch.compiler.reset()
     try:
-        run = _Run(program, dtype, lambda target: lowtide.apply_passes(target, strict=True, **program.options))
-        with recording() as recorded, _forced(program.parts):
+        run = new_run(dtype, compiled=True)
+        with recording() as recorded, _forced(program.parts) if isinstance(program, Program) else nullcontext():
             actual = run.results()
-        rules = frozenset(rewrite.rule for run in recorded.runs for rewrite in run.runner.plan.rewrites)
+        rewrites = [*recorded.remarks, *(each for run in recorded.runs for each in run.runner.plan.rewrites)]
+        rules = frozenset(each.rule for each in rewrites if isinstance(each, Rewrite))
     except Exception as error:
         return Outcome(f"raises {type(error).__name__}", f"{error}\n{traceback.format_exc()}")
+    if _kinds(run.errors) != _kinds(in_eager.errors):
+        return Outcome("raises other errors", f"{run.errors} where eager raises {in_eager.errors}", rules)
     # Under a handler, a graph's own failure is only a warning, even with `strict`.
     reruns = [refusal.reason for refusal in recorded.refusals if refusal.reason.startswith("a graph raised")]
-    if len(reruns) > sum(call.fails for call in program.calls):
+    if len(reruns) > (sum(call.fails for call in program.calls) if isinstance(program, Program) else len(run.errors)):
         return Outcome("raises in a graph", reruns[0], rules)
-    if shared := run.shared - shared_in_eager:
+    if shared := run.shared - in_eager.shared:
         return Outcome("differs from eager", "{} shares memory with {}".format(*min(shared)), rules)
-    for name in {**eager, **actual}:
+    # Strides come last, so that they hide no wrong value.
+    for name in sorted({**eager, **actual}, key=lambda name: name.endswith(STRIDES)):
         if reason := _difference(actual.get(name), eager.get(name), reference.get(name)):
-            return Outcome("differs from eager", f"{name}: {reason}", rules)
+            fault = "has other strides" if name.endswith(STRIDES) else "differs from eager"
+            return Outcome(fault, f"{name}: {reason}", rules)
     return Outcome(rules=rules)
+
+
+def _kinds(errors: list[str]) -> list[str]:
+    return [error.partition(":")[0] for error in errors]
 
 
 @contextmanager
@@ -93,83 +98,13 @@ def _forced(parts: int | str | None) -> Iterator[None]:
         yield
 
 
-class _Run:
-    def __init__(self, program: Program, dtype: torch.dtype, prepare: Callable[[Any], Any] = lambda eager: eager):
-        scope = _load(program.source())
-        torch.manual_seed(0)
-
-        def converted(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
-                return _cast(tensor, tensor.dtype, program.device)
-            rounded = _cast(tensor.detach(), getattr(torch, program.dtype), "cpu")  # the float64 run gets these too
-            return _cast(rounded, dtype, program.device).detach().requires_grad_(tensor.requires_grad)
-
-        self.device, self.model, self.step = program.device, scope["Model"](), scope["step"]
-        for tensor in (*self.model.parameters(), *self.model.buffers(), *self.model.momenta):
-            tensor.data = converted(tensor)
-
-        def arguments(call: Call) -> tuple[list[Any], Tensor]:
-            batches = [scope["batch"](size, call.lead or program.sizes["B"]) for size in call.rows]
-            health = torch.tensor(math.nan if call.fails else 1.0)
-            return [tuple(map(converted, batch)) for batch in batches], converted(health)
-
-        self.dtype, self.calls = dtype, list(map(arguments, program.calls))
-        self.shared: set[tuple[str, str]] = set()
-        if program.compiles_model:
-            self.model = prepare(self.model)
-        else:
-            self.step = prepare(self.step)
-
-    def results(self) -> dict[str, Any]:
-        """Gradients are left between calls, so that the second adds into the first's."""
-        torch.manual_seed(1)
-        results = {}
-        for index, (batches, health) in enumerate(self.calls):
-            try:
-                returned = self.step(self.model, batches, health)
-            except AssertionError:
-                returned = None
-            state = {f"call{index}": {"returned": returned, **self._state(batches)}}
-            self.shared |= _sharing(named_leaves(state))
-            results |= snapshot(state)
-        return named_leaves(results) | {"random state": random_state(torch.device(self.device))}
-
-    def _state(self, batches: list[Any]) -> dict[str, Any]:
-        model = self.model
-        numbers = [*model.log, model.total, model.calls, model.optimizer.param_groups[0]["lr"]]
-        return {
-            **dict(model.named_parameters()),
-            **training_state(model, batches),
-            "momenta": model.momenta,
-            "optimizer": model.optimizer.state_dict()["state"],
-            "numbers": torch.tensor(list(map(float, numbers)), dtype=self.dtype),
-        }
-
-
-def _sharing(leaves: dict[str, Any]) -> set[tuple[str, str]]:
-    """The pairs of names in one storage. An output on demand has none to ask about."""
-    plain = {name: x for name, x in leaves.items() if type(x) in (Tensor, torch.nn.Parameter) and x.numel()}
-    return {(a, b) for a, b in itertools.combinations(plain, 2) if storage_of(plain[a]) == storage_of(plain[b])}
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype, device: str) -> Tensor:
-    """Unlike `to`, keeps gaps and zero strides."""
-    storage = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
-    return storage.to(device, dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _load(source: str) -> dict[str, Any]:
-    file = "<fuzzed program>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    module = ModuleType(f"fuzzed_{next(_LOADS)}")
-    sys.modules[module.__name__] = module  # Dynamo imports a function's module by name, and remembers it
-    exec(compile(source, file, "exec"), vars(module))
-    return vars(module)
-
-
 def _difference(actual: Any, eager: Any, reference: Any) -> str | None:
+    if type(actual) is type(eager) is float:
+        dtype = torch.float64 if eager == reference else torch.float32
+        actual, eager, reference = (torch.tensor(each, dtype=dtype) for each in (actual, eager, reference))
     if not isinstance(actual, Tensor) or not isinstance(eager, Tensor):
-        return None if actual is eager else f"a {type(actual).__name__} where eager has a {type(eager).__name__}"
+        is_same = type(actual) is type(eager) and actual == eager
+        return None if is_same else f"{_named(actual)} where eager has {_named(eager)}"
     if (actual.shape, actual.dtype) != (eager.shape, eager.dtype):
         return f"{actual.dtype}{list(actual.shape)} where eager has {eager.dtype}{list(eager.shape)}"
     if not eager.is_floating_point() or not eager.numel():
@@ -177,3 +112,7 @@ def _difference(actual: Any, eager: Any, reference: Any) -> str | None:
     error, own = ((result.double() - reference).abs().max().item() for result in (actual, eager))
     allowed = _TIMES_EAGERS_ERROR * own + _TOLERANCE[eager.dtype] * max(1, reference.abs().max().item())
     return None if error <= allowed else f"an error of {error:.3g} where {allowed:.3g} is allowed"
+
+
+def _named(value: Any) -> str:
+    return "a tensor" if isinstance(value, Tensor) else repr(value)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from lowtide.options import EXECUTORS, RULES
+from tools.fuzz.network import Network
 from tools.fuzz.program import WHOLE_STEP
 
 
@@ -42,7 +43,10 @@ class Ledger:
         rules = [*RULES, "offload"]
         rows = [
             ("", *EXECUTORS),
-            *((row, *(counts[row, name] for name in EXECUTORS)) for row in ("programs", WHOLE_STEP, *rules)),
+            *(
+                (row, *(counts[row, name] for name in EXECUTORS))
+                for row in ("programs", WHOLE_STEP, Network.step, *rules)
+            ),
         ]
         table = [f"{row:<16}" + "".join(f"{cell:>10}" for cell in cells) for row, *cells in rows]
         if untested := [rule for rule in rules if not any(counts[rule, name] for name in EXECUTORS)]:

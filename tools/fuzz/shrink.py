@@ -6,14 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from tools.fuzz.check import InvalidProgramError, Outcome, check
+from tools.fuzz.network import FORWARD, Network
 from tools.fuzz.program import WHOLE_STEP, Line, Program
 
+P = TypeVar("P", Program, Network)
 
-def shrink(program: Program, outcome: Outcome, *, attempts: int = 150) -> tuple[Program, Outcome]:
-    tried = {program.source()}
-    candidates = _simpler(program)
+
+def shrink(program: P, outcome: Outcome, *, attempts: int = 150) -> tuple[P, Outcome]:
+    tried, simpler = {program.source()}, _simpler_networks if isinstance(program, Network) else _simpler
+    candidates = simpler(program)
     while attempts and (candidate := next(candidates, None)):
         if candidate.source() in tried:
             continue
@@ -22,8 +26,24 @@ def shrink(program: Program, outcome: Outcome, *, attempts: int = 150) -> tuple[
             result = check(candidate)
             attempts -= 1
             if result.fault == outcome.fault:
-                program, outcome, candidates = candidate, result, _simpler(candidate)
+                program, outcome, candidates = candidate, result, simpler(candidate)
     return program, outcome
+
+
+def _simpler_networks(network: Network) -> Iterator[Network]:
+    yield replace(network, batches=network.batches[:1])
+    yield replace(network, options={"executor": "aten"})
+    yield replace(network, body=())
+    yield replace(network, statements=(FORWARD,))
+    for part in ("body", "tail", "statements"):
+        items = getattr(network, part)
+        for at in reversed(range(len(items))):
+            if items[at] != FORWARD:
+                yield replace(network, **{part: items[:at] + items[at + 1 :]})
+    yield replace(network, head=None)
+    yield replace(network, data="like(torch.randn(S))")
+    yield replace(network, target="module")
+    yield replace(network, dtype="float64")
 
 
 def _simpler(program: Program) -> Iterator[Program]:
