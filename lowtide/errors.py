@@ -7,6 +7,8 @@ from collections import Counter
 
 from torch import distributed
 
+from lowtide.progress import say
+
 
 class LowtideError(RuntimeError):
     """Something inside lowtide failed. Without `strict=True` this is a warning, and the code runs unrewritten."""
@@ -17,7 +19,7 @@ class LowtideError(RuntimeError):
 
     def __str__(self) -> str:
         others = "\nThe other ranks fail at their next collective, once this one exits or the group's timeout passes."
-        return self._rank + super().__str__() + others * bool(self._rank)
+        return self._rank + super().__str__() + others if self._rank else super().__str__()
 
 
 class BudgetError(LowtideError):
@@ -40,7 +42,13 @@ survived: Counter[str] = Counter()
 def warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)
-        warnings.warn(f"lowtide: {_this_rank()}{message}", LowtideWarning, stacklevel=2)
+        text = f"lowtide: {_this_rank()}{message}"
+        try:
+            warnings.warn(text, LowtideWarning, stacklevel=2)
+        except LowtideWarning:  # the user's filter asks for an error
+            raise
+        except Exception:  # stderr is closed, or cannot encode the text
+            say(f"{text}\n")
 
 
 def _this_rank() -> str:

@@ -1,21 +1,22 @@
-"""A one-line sign of life on a terminal, for work that turns out to be long.
+"""Writes to stderr, and shows a one-line sign of life there for work that turns out to be long.
 
     with progress("accumulate", total=len(batches)) as bar:
         for batch in batches:
             ...
             bar.advance()
 
-Nothing is written unless stderr is a terminal and the work outlasts `DELAY`, and the line is erased at the end.
+That line appears only if stderr is a terminal and the work outlasts `DELAY`, and it is erased at the end.
 """
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 DELAY = 3.0  # seconds before the line appears
 INTERVAL = 0.25  # seconds between redraws
@@ -71,17 +72,30 @@ def _paint(finished: threading.Event) -> None:
         return
     while not finished.is_set():
         # A line that wraps cannot be erased.
-        _write(_ERASE_LINE + " > ".join(map(str, _open))[: shutil.get_terminal_size().columns - 1])
+        say(_ERASE_LINE + " > ".join(map(str, _open))[: shutil.get_terminal_size().columns - 1])
         finished.wait(INTERVAL)
-    _write(_ERASE_LINE)
+    say(_ERASE_LINE)
 
 
 def _on_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+    with suppress(Exception):
+        return sys.stderr.isatty()
+    return False
 
 
-def _write(text: str) -> None:
-    print(text, end="", file=sys.stderr, flush=True)
+def say(text: str) -> None:
+    """Never raises. stderr may be None, closed, a broken pipe or any object, and no message is worth a training run."""
+    with suppress(Exception):
+        stream = sys.stderr
+        encoding = getattr(stream, "encoding", None) or "ascii"
+        data = text.encode(encoding, "backslashreplace")
+        if stream is sys.__stderr__:
+            # Text that a broken pipe refuses would stay in the buffer, and Python would then exit with an error.
+            stream.flush()
+            os.write(stream.fileno(), data)
+        else:
+            stream.write(data.decode(encoding))
+            stream.flush()
 
 
 def _clock(seconds: float) -> str:

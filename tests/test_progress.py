@@ -1,13 +1,19 @@
-"""The progress line appears on a terminal during long work, and nowhere else."""
+"""The progress line appears on a terminal during long work, and nowhere else. No stderr can harm training."""
 
 import io
+import os
 import sys
 import threading
+import warnings
+from types import SimpleNamespace
 
 import pytest
+import torch
 
+import lowtide
+from lowtide import errors
 from lowtide import progress as module
-from lowtide.progress import progress
+from lowtide.progress import progress, say
 
 
 class Screen(io.StringIO):
@@ -61,3 +67,58 @@ def test_an_error_stops_the_painter(monkeypatch):
     with pytest.raises(KeyError), progress("reading"):
         raise KeyError
     assert threading.active_count() == threads
+
+
+def closed():
+    (stream := io.StringIO()).close()
+    return stream
+
+
+def broken_pipe():
+    reading, writing = os.pipe()
+    os.close(reading)
+    return io.TextIOWrapper(io.FileIO(writing, "w"), write_through=True)
+
+
+def ascii_only():
+    return io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+
+
+STREAMS = {
+    "only write": lambda: SimpleNamespace(write=len),
+    "closed": closed,
+    "none": lambda: None,
+    "broken pipe": broken_pipe,
+    "ascii": ascii_only,
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+def test_training_is_compiled_whatever_stderr_is(stream, monkeypatch, capsys):
+    model = lowtide.apply_passes(torch.nn.Linear(2, 2), executor="aten", strict=True)
+    optimizer = torch.optim.SGD(model.parameters())
+    with monkeypatch.context() as patch, warnings.catch_warnings():
+        patch.delenv("LOWTIDE_QUIET")
+        patch.setattr(errors, "_warned", set())
+        patch.setattr(sys, "stderr", STREAMS[stream]())
+        patch.setattr(warnings, "_showwarnmsg_impl", lambda shown: sys.stderr.write(str(shown.message)))
+        for _ in range(3):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        errors.warn_once("test", "in modèle.py")
+    assert len(lowtide.explain(model).plans) == 1
+    assert capsys.readouterr().out == ""
+
+
+def test_what_stderr_cannot_encode_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream := ascii_only())
+    say("modèle.py")
+    assert stream.buffer.getvalue() == rb"mod\xe8le.py"
+
+
+def test_a_broken_pipe_is_left_with_nothing_to_flush_at_exit(monkeypatch):
+    stream = io.TextIOWrapper(io.BufferedWriter(broken_pipe().detach()), line_buffering=True)
+    for name in ("stderr", "__stderr__"):
+        monkeypatch.setattr(sys, name, stream)
+    say("a line\n")
+    stream.close()  # it flushes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from weakref import WeakKeyDictionary
 
 from torch import distributed
@@ -14,6 +13,7 @@ from lowtide.compat.collectives import is_distributed
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive
 from lowtide.options import Options
+from lowtide.progress import say
 from lowtide.remarks import Refusal, take_recent
 from lowtide.report.report import Report
 from lowtide.report.step import KINDS
@@ -94,4 +94,4 @@ def _is_quiet(options: Options) -> bool:
 
 
 def _say(line: str) -> None:
-    print(f"lowtide: {line}", file=sys.stderr)
+    say(f"lowtide: {line}\n")
