@@ -30,7 +30,7 @@ HIT, MISS = {"trace hit", "plan hit"}, {"trace miss", "plan miss"}
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWTIDE_CACHE", "1")
-    monkeypatch.setattr(store, "inductor_folder", lambda: tmp_path)
+    monkeypatch.setattr(store, "private_folder", lambda: tmp_path)
     monkeypatch.setattr(generated, "_shared", {})
     return tmp_path / "lowtide"
 

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lowtide.cache.folder import others_can_write, private_folder
 from lowtide.cache.keys import key_of
 from lowtide.cache.pickles import dumps, loads
-from lowtide.compat.caches import caches_are_disabled, inductor_folder, write_atomically
+from lowtide.compat.caches import caches_are_disabled, write_atomically
 from lowtide.compat.symbolic import undisturbed
 
 log = logging.getLogger("lowtide.cache")
@@ -51,7 +52,10 @@ class Entry:
         with tolerating(self.kind, "not read"), undisturbed():
             if not (path := self._path()).exists():
                 return None
-            data = path.read_bytes()
+            with path.open("rb") as file:
+                if others_can_write(os.fstat(file.fileno())):
+                    raise PermissionError(f"another user can write {path}")
+                data = file.read()
             if data[:_CHECKSUM_BYTES] != self._checksum(data[_CHECKSUM_BYTES:]):
                 raise OSError(f"{path} is damaged")
             return loads(data[_CHECKSUM_BYTES:], given)
@@ -72,7 +76,7 @@ class Entry:
             _note(self.kind, "hit" if hit else "miss", self.key)
 
     def _path(self) -> Path:
-        return inductor_folder() / "lowtide" / f"{self.key}.{self.kind}"
+        return private_folder() / "lowtide" / f"{self.key}.{self.kind}"
 
     def _checksum(self, data: bytes) -> bytes:
         return hashlib.sha256(f"{self.key}".encode() + data).digest()

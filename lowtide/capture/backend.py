@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from lowtide import registrations
+from lowtide.cache.folder import private_folder
 from lowtide.capture.aliases import sharing_of
 from lowtide.capture.callers import callers_of_next_graph
 from lowtide.capture.eager_reads import eager_reads
@@ -72,6 +73,7 @@ class Backend:
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         install_patches()
+        private_folder()  # before Inductor loads anything
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
         compiler = partial(compile_around_scalars, compile_tensors=self._compile_tensors)

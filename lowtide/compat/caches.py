@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._functorch import config as functorch_config
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental import _config as shapes_config
 
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
@@ -23,15 +23,32 @@ def inductor_folder() -> Path:
     return Path(cache_dir())
 
 
+def default_inductor_folder() -> Path:
+    return Path(default_cache_dir())
+
+
+def move_inductor_folder(folder: Path) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
+
+def move_headers(folder: Path) -> None:
+    """Inductor keeps its precompiled headers in the default folder, wherever the rest is."""
+    from torch._inductor import codecache
+
+    codecache._HEADER_DIR = str(folder / "precompiled_headers")
+    codecache._HEADER_LOCK_DIR = str(folder / "precompiled_headers" / "locks")
+
+
 def caches_are_disabled() -> bool:
     return torch.compiler.config.force_disable_caches
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Inductor's `write_atomic` names its temporary file by process id, which ranks on different hosts can share."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:
+        temporary.touch(mode=0o644)
         temporary.write_bytes(data)
         os.replace(temporary, path)
     finally:

@@ -17,6 +17,7 @@ from torch._guards import CompileContext, TracingContext, compile_context
 
 from lowtide.compat.booleans import storing_masks_as_bytes
 from lowtide.compat.cascades import summing_in_cascades
+from lowtide.compat.kernel_files import rebuilding_damaged_files
 from lowtide.compat.symbolic import Scope, undisturbed
 from lowtide.compat.threads import wrapped_in_this_thread
 
@@ -161,7 +162,7 @@ def inductor_fingerprint() -> str | None:
 
     if not config.fx_graph_cache:
         return None
-    with undisturbed(), (scope := Scope({})).as_tracing_context():
+    with undisturbed(), rebuilding_damaged_files(), (scope := Scope({})).as_tracing_context():
         tensor = scope.tensor((), (), torch.float32, torch.device("cpu"))
         found, _ = FxGraphCache.prepare_key(_empty_module(), [tensor], {}, [], False)
     return found[0] if found else None
@@ -182,6 +183,7 @@ def _building(scope: Scope) -> Iterator[TracingContext]:
         scope.as_tracing_context() as context,
         compile_context(CompileContext(None)),
         get_metrics_context(),
+        rebuilding_damaged_files(),
         wrapped_in_this_thread(AsyncCompile, "wait", _wait_only_for_gpus),
     ):
         yield context

@@ -34,3 +34,9 @@ def test_a_second_process_reuses_the_trace_the_plan_and_the_kernels(tmp_path):
     assert events == "kernels-miss plan-miss trace-miss"
     assert run("2") == ((0, compiled), "kernels-hit plan-hit trace-hit", gradient)
     assert {file.suffix for file in (tmp_path / "lowtide").iterdir()} == {".kernels", ".plan", ".trace"}
+    # One kernel's library is cut short, and the other files that the kernels were built from or into are emptied.
+    first, *others = (file for suffix in ("main.so", "main.cpp", "py") for file in tmp_path.glob(f"??/*.{suffix}"))
+    first.write_bytes(first.read_bytes()[:4096])
+    for file in others:
+        file.write_bytes(b"")
+    assert run("3")[1:] == ("kernels-hit plan-hit trace-hit", gradient)
