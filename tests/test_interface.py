@@ -13,7 +13,6 @@ from torch import nn
 
 import lowtide
 from lowtide import errors
-from lowtide.capture import backend
 from lowtide.execute import generated as kernels
 from lowtide.proposals import Proposal
 from lowtide.search import beam, planner
@@ -213,7 +212,7 @@ def test_a_segment_that_inductor_cannot_compile_runs_as_aten(failing, data, monk
 
 
 def test_without_a_compiler_aten_is_used(data, monkeypatch):
-    monkeypatch.setattr(backend, "has_cpp_compiler", lambda: False)
+    monkeypatch.setattr("lowtide.capture.executors.has_cpp_compiler", lambda: False)
     with pytest.warns(lowtide.LowtideWarning, match="no C.. compiler") as caught:
         report = assert_same_as_eager(Net(), *data, shard_size=4)
     assert len([each for each in caught if each.category is lowtide.LowtideWarning]) == 1

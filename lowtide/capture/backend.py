@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
@@ -15,6 +15,7 @@ from lowtide.cache.folder import private_folder
 from lowtide.capture.aliases import sharing_of
 from lowtide.capture.callers import callers_of_next_graph
 from lowtide.capture.eager_reads import eager_reads
+from lowtide.capture.executors import runnable_here
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
 from lowtide.capture.outside.heads import compile_before_head
@@ -28,10 +29,10 @@ from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
-from lowtide.compat.inductor import has_cpp_compiler, inductor_decompositions, run_joint_passes
+from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
 from lowtide.compat.symbolic import undisturbed
-from lowtide.errors import survive, warn_once
+from lowtide.errors import survive
 from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
@@ -81,7 +82,7 @@ class Backend:
 
     def _compile_tensors(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         require_exact_second_order(module)
-        options = _runnable_here(in_effect(self.options), inputs)
+        options = runnable_here(in_effect(self.options), module)
         try:
             with progress("lowtide: tracing"):
                 return _compile(module, inputs, options)
@@ -96,14 +97,6 @@ class Backend:
             announce, run, writes = partial(fall_back, why, options, has_warned=True), lambda: module.forward, True
         # An unrewritten graph may write before its checks run. If it has both, run the user's code as written.
         return _refused(_as_written if writes and has_watched_errors(module) else run(), announce, writes=writes)
-
-
-def _runnable_here(options: Options, inputs: Sequence[Any]) -> Options:
-    devices = {each.device.type for each in inputs if isinstance(each, Tensor)}
-    if options.executor == "inductor" and devices <= {"cpu"} and not has_cpp_compiler():
-        warn_once("no compiler", 'no C++ compiler was found, so executor="aten" is used. It is slower, and as exact.')
-        return replace(options, executor="aten")
-    return options
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
