@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Generic, TypeVar
+from contextvars import ContextVar
+from typing import Any, Generic, ParamSpec, TypeVar
 from unittest import mock
 
+import torch
 from torch._dynamo.convert_frame import compile_lock
 
 from lowtide.compat.autograd import is_in_backward
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 # Every change that lowtide makes to the state of the process is made under this lock, which is Dynamo's own.
 process_lock = compile_lock
 _YOUNG_OBJECTS = 100_000
+
+
+def _is_autograds_thread() -> bool:
+    return is_in_backward() and isinstance(threading.current_thread(), threading._DummyThread)
+
+
+_has_callers_settings = ContextVar("has_callers_settings", default=False)
+
+
+def with_callers_settings(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that compiles, and that a GPU's backward may call from autograd's own thread.
+
+    After torch 2.11 its settings are context variables, which that thread lacks. `backward()` hands them over.
+    """
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _has_callers_settings.get() or not (_is_autograds_thread() and torch._C._is_key_in_tls("context")):
+            return function(*args, **kwargs)
+        context = torch._C._get_obj_in_tls("context").copy()
+        context.run(_has_callers_settings.set, True)
+        return context.run(function, *args, **kwargs)
+
+    return run
 
 
 class PerThread(Generic[T]):
@@ -37,7 +65,7 @@ class PerThread(Generic[T]):
     def get(self) -> T | None:
         if not self._settings:
             return None
-        is_autograds = is_in_backward() and isinstance(threading.current_thread(), threading._DummyThread)
+        is_autograds = _is_autograds_thread()
         settings = reversed(list(self._settings.values()))
         return next((value for owner, value in settings if is_autograds or owner == threading.get_ident()), None)
 

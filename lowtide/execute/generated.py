@@ -16,9 +16,10 @@ from lowtide.cache.environment import environment
 from lowtide.cache.keys import require_versioned
 from lowtide.compat.allocator import ask_first
 from lowtide.compat.footprint import Event, allocation_tracer
-from lowtide.compat.inductor import compile_kernels, finish_compiling, inductor_decompositions
+from lowtide.compat.inductor import compile_kernels, finish_compiling, inductor_decompositions, inductor_settings
 from lowtide.compat.layouts import shifted, with_strides
 from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
+from lowtide.compat.threads import with_callers_settings
 from lowtide.errors import survive
 from lowtide.execute.arena import next_slot
 from lowtide.execute.codegen import Code
@@ -50,6 +51,7 @@ def kernels_for(segment: Segment, donated: tuple[int, ...], strict: bool) -> Ker
         strict,
         torch.get_num_threads(),
         torch.are_deterministic_algorithms_enabled(),
+        _has_replicas(),
     )
     if len(_shared) >= _REMEMBERED_SEGMENTS:
         del _shared[next(iter(_shared))]
@@ -57,6 +59,10 @@ def kernels_for(segment: Segment, donated: tuple[int, ...], strict: bool) -> Ker
         return _shared.get(key) or _shared.setdefault(key, Kernels(segment, code, donated, strict))
     except TypeError:  # a constant without a hash
         return Kernels(segment, code, donated, strict)
+
+
+def _has_replicas() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def footprint_of(segment: Segment, donated: tuple[int, ...], sizes: Sizes, *, strict: bool) -> list[Event] | None:
@@ -159,6 +165,7 @@ class Kernels:
         self._chosen[key] = _Choice(variant, bound, [each.at(partial(evaluate, sizes=sizes)) for each in self._outputs])
         return self._chosen[key]
 
+    @with_callers_settings
     def _compile(
         self, actual: Sequence[Shape], unaligned: set[int], sizes: dict[sympy.Symbol, int]
     ) -> tuple[_Variant, Sizes]:
@@ -170,8 +177,11 @@ class Kernels:
                 general[dim] = sympy.Symbol(f"stride{index}_{dim}", integer=True, positive=True)
                 free[general[dim]], sizes[general[dim]] = (index, dim), actual[index][dim]
             strides.append(tuple(general))
+        # A GPU's reductions are tuned by the clock, and round as their blocks fall. Replicas that each take the norm of
+        # the same gradients must get the same bits, or their weights drift apart.
+        untimed = {"deterministic": True} if self._device.type != "cpu" and _has_replicas() else {}
         try:
-            with undisturbed(), progress("lowtide: generating kernels"):
+            with undisturbed(), inductor_settings(**untimed), progress("lowtide: generating kernels"):
                 scope = Scope(sizes)
                 return _Variant(strides, free, unaligned, *self._generate(scope, strides, unaligned)), sizes
         except Exception as error:
@@ -233,6 +243,7 @@ class Kernels:
 
         return run, trace
 
+    @with_callers_settings
     def _wait_for(self, generated: Any) -> bool:
         try:
             with progress("lowtide: compiling kernels"):

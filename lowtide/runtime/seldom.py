@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from lowtide.compat.threads import with_callers_settings
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.driver import runnable
 from lowtide.graph.ir import Graph
@@ -15,6 +16,7 @@ from lowtide.options import Options
 from lowtide.search.planner import plan
 
 
+@with_callers_settings
 def lean_backward(backward: Graph, original: Graph, options: Options) -> Runnable | None:
     """`backward` is an unrewritten one of `original`. None if it cannot keep to a byte budget."""
     # It is not worth compiling. It gets the lowest peak, so that it is not the one step that runs out of memory.
