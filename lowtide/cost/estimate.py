@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -40,22 +40,40 @@ Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
 
 @dataclass(frozen=True)
 class Estimate:
-    """Per kernel: its op, its scratch bytes (for a loop, the body's peak) and its time. `held` is the inputs' bytes."""
+    """Per kernel: its op, its scratch bytes (for a loop, the body's peak) and its time. `held` is the inputs' bytes.
+
+    All bytes are those of the fullest device. If the graph uses accelerators, `cards` has the inputs' bytes on each,
+    and the host's memory does not count. `at_home` is the bytes of the inputs that are offloaded.
+    """
 
     ops: Sequence[Op]
     scratch: Sequence[int]
     times: Sequence[float]
     lifetimes: Sequence[Lifetime]
     held: int
+    cards: Mapping[torch.device, int] = field(default_factory=dict)
+    at_home: int = 0
 
     @cached_property
     def live(self) -> list[int]:
-        """The bytes above `held` during each kernel."""
-        changes = [0] * (len(self.ops) + 1)
-        for lifetime in self.lifetimes:
+        """The bytes above `held` during each kernel. Scratch is counted as if it were on the fullest device."""
+        if not self.cards:
+            stored = self._stored(self.lifetimes, 0)
+        else:
+            most = max(self.cards.values())
+            on_each = [
+                self._stored([each for each in self.lifetimes if each.value.device == card], held - most)
+                for card, held in self.cards.items()
+            ]
+            stored = [max(each) for each in zip(*on_each, strict=True)]
+        return [nbytes + scratch for nbytes, scratch in zip(stored, self.scratch, strict=False)]
+
+    def _stored(self, lifetimes: Sequence[Lifetime], start: int) -> list[int]:
+        changes = [start] + [0] * len(self.ops)
+        for lifetime in lifetimes:
             changes[lifetime.first] += lifetime.nbytes
             changes[lifetime.last + 1] -= lifetime.nbytes
-        return [stored + scratch for stored, scratch in zip(accumulate(changes), self.scratch, strict=False)]
+        return list(accumulate(changes))
 
     @cached_property
     def working(self) -> int:
@@ -175,10 +193,8 @@ class Model:
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
-        homes = set(map(home_of, starts_in(graph)))
-        homes.update(*(stack.counterparts.get(home, ()) for stack in graph.stacks for home in homes))
-        held = sum(value.nbytes(sizes) for value in graph.inputs if value not in homes)
-        estimate = Estimate([kernel.op for kernel in kernels], scratch, list(overlapped(times)), lifetimes, held)
+        ops = [kernel.op for kernel in kernels]
+        estimate = Estimate(ops, scratch, list(overlapped(times)), lifetimes, *_held(graph, lifetimes, sizes))
         estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
         estimate = _with_rounding(estimate, graph) if self.bounded else estimate
         return _for_all_calls(_for_all_layers(estimate, graph), graph, around)
@@ -212,6 +228,18 @@ class Model:
         return replace(estimate, scratch=scratch)
 
 
+def _held(graph: Graph, lifetimes: Sequence[Lifetime], sizes: Sizes) -> tuple[int, dict[torch.device, int], int]:
+    """An estimate's `held`, `cards` and `at_home`."""
+    homes = set(map(home_of, starts_in(graph)))
+    homes.update(*(stack.counterparts.get(home, ()) for stack in graph.stacks for home in homes))
+    held = dict.fromkeys((each.value.device for each in lifetimes), 0)
+    for value in graph.inputs:
+        held[value.device] = held.get(value.device, 0) + (0 if value in homes else value.nbytes(sizes))
+    cards = {device: nbytes for device, nbytes in held.items() if device.type != "cpu"}
+    at_home = sum(value.nbytes(sizes) for value in graph.inputs if value in homes)
+    return max((cards or held).values(), default=0), cards, at_home
+
+
 def _for_all_layers(estimate: Estimate, graph: Graph) -> Estimate:
     if not graph.stacks:
         return estimate
@@ -240,7 +268,8 @@ def _with_rounding(estimate: Estimate, graph: Graph) -> Estimate:
         nbytes + (most_rounding(nbytes, op.result.device) if op.values else 0)
         for op, nbytes in zip(estimate.ops, estimate.scratch, strict=True)
     ]
-    return replace(estimate, scratch=_for_all_layers(replace(estimate, lifetimes=extra, scratch=scratch), graph).live)
+    rounding = replace(estimate, lifetimes=extra, scratch=scratch, cards=dict.fromkeys(estimate.cards, 0))
+    return replace(estimate, scratch=_for_all_layers(rounding, graph).live)
 
 
 def outliving(graph: Graph) -> set[Value]:

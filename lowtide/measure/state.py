@@ -135,8 +135,11 @@ def _refill(container: Any, items: list[Any]) -> None:
 def _random_undoers() -> Iterator[Callable[[], object]]:
     yield partial(random.setstate, random.getstate())
     yield partial(torch.set_rng_state, torch.get_rng_state())
-    if torch.cuda.is_initialized():
-        yield partial(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        module = torch.get_device_module(accelerator)
+        if getattr(module, "is_initialized", lambda: True)():  # asking for a state would start the driver
+            for index in range(module.device_count()):
+                yield partial(module.set_rng_state, module.get_rng_state(index), index)
     if numpy_random := sys.modules.get("numpy.random"):
         yield partial(numpy_random.set_state, numpy_random.get_state())
 

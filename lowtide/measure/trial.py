@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lowtide.compat.dispatch import tree_map
 from lowtide.errors import LowtideError
+from lowtide.execute.intrinsics import random_state
 from lowtide.measure.meter import working_bytes
 from lowtide.measure.reference import in_float64, recorded_draws
 from lowtide.measure.results import first_loss, named_leaves
@@ -35,6 +36,7 @@ class Trial:
         tensors = [value for _, value in reachable(self._roots) if isinstance(value, Tensor)]
         self._weights = [tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad]
         self._device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        self._drawing_on = next((x.device for x in tensors if not (x.is_cpu or x.is_meta)), self._device)
         self._differentiates = False
         self._unsteady: set[str] = set()
 
@@ -97,9 +99,7 @@ class Trial:
         returned = named_leaves({"output": output})
         values = {name: host_copy(leaf) if isinstance(leaf, Tensor) else leaf for name, leaf in returned.items()}
         values |= self._state.values()
-        values["the random state"] = (
-            torch.cuda.get_rng_state() if self._device.type == "cuda" else torch.get_rng_state()
-        )
+        values["the random state"] = random_state(self._drawing_on)
         return {name: value for name, value in values.items() if name not in self._unsteady}
 
     @contextmanager

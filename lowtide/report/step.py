@@ -40,7 +40,7 @@ def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan]
         held[holdings.kind(given)] += 0 if given.is_computed else given.lasting
     if holdings.is_complete:
         held["state"] += unread_bytes(holdings.optimizer_state, recording)
-    held["state"] -= sum(plan.before.held - plan.estimate.held for plan in plans or ())  # what is offloaded
+    held["state"] -= sum(plan.estimate.at_home for plan in plans or ())
     return held
 
 

@@ -10,26 +10,38 @@ import torch
 
 @dataclass(frozen=True)
 class Gpu:
+    """`capability` is the generation, as its `maker` numbers them."""
+
     capability: tuple[int, int]
     processors: int
     threads_per_processor: int
     bandwidth: float  # the data sheet's, in bytes per second
     cache: int
     memory: int = 79 << 30
+    maker: str = "nvidia"
 
 
 H100 = Gpu((9, 0), 132, 2048, 3.352e12, 50 << 20)
 
+# Intel's and Apple's GPUs do not report their bandwidth. These are rough figures for one core, in bytes per second.
+_XE_CORE_BANDWIDTH, _APPLE_CORE_BANDWIDTH = 22e9, 10e9
+
 
 def gpu_of(device: torch.device) -> Gpu:
-    """A tensor that is not on an NVIDIA card is planned for this machine's card, or for an H100 if it has none."""
-    if not (torch.version.cuda and torch.cuda.is_available()):
+    """A tensor that is on none of this machine's cards is planned for its CUDA card, or for an H100 if it has none."""
+    if device.type == "xpu" and torch.xpu.is_available():
+        return _intel_card(device.index)
+    if device.type == "mps" and torch.mps.is_available():
+        return _apple_card()
+    if not torch.cuda.is_available():
         return H100
-    return _card(device.index if device.type == "cuda" and device.index is not None else torch.cuda.current_device())
+    is_named = device.type == "cuda" and device.index is not None
+    return _cuda_card(device.index if is_named else torch.cuda.current_device())
 
 
 @cache
-def _card(index: int) -> Gpu:
+def _cuda_card(index: int) -> Gpu:
+    """ROCm answers under CUDA's name."""
     card = torch.cuda.get_device_properties(index)
     transfers = 2 * 1000 * card.memory_clock_rate  # two in each cycle, and the rate is in kHz
     return Gpu(
@@ -39,4 +51,18 @@ def _card(index: int) -> Gpu:
         transfers * card.memory_bus_width / 8 or H100.bandwidth,  # an integrated GPU reports none
         card.L2_cache_size,
         card.total_memory,
+        "amd" if torch.version.hip else "nvidia",
     )
+
+
+@cache
+def _intel_card(index: int) -> Gpu:
+    card = torch.xpu.get_device_properties(index)
+    cores, generation = card.gpu_subslice_count, (int(card.has_subgroup_matrix_multiply_accumulate), 0)
+    return Gpu(generation, cores, 1024, cores * _XE_CORE_BANDWIDTH, 16 << 20, card.total_memory, "intel")
+
+
+@cache
+def _apple_card() -> Gpu:
+    cores, memory = torch.backends.mps.get_core_count(), torch.mps.recommended_max_memory()
+    return Gpu((1, 0), cores, 1024, cores * _APPLE_CORE_BANDWIDTH, 8 << 20, memory, "apple")

@@ -64,7 +64,7 @@ class _Teraflops(NamedTuple):
 
 # By compute capability, from the data sheet of the card named. The clock that a card reports is not used, because it
 # differs between boards of one model.
-_PEAK_RATES = {
+_NVIDIA_RATES = {
     (7, 0): _Teraflops(0.196, 0.196, 1.56, 0.196),  # V100
     (7, 5): _Teraflops(0.203, 0.203, 1.63, 0.203),  # T4
     (8, 0): _Teraflops(0.181, 1.44, 2.89, 2.89),  # A100
@@ -73,6 +73,19 @@ _PEAK_RATES = {
     (9, 0): _Teraflops(0.507, 3.75, 7.5, 7.5),  # H100
     (10, 0): _Teraflops(0.507, 7.43, 15.2, 15.2),  # B200
     (12, 0): _Teraflops(0.616, 0.616, 1.23, 1.23),  # RTX 5090
+}
+# Other makers' rates are rough. They only keep such a card from being planned as one ten times as fast.
+_PEAK_RATES = {
+    "nvidia": _NVIDIA_RATES,
+    "amd": {
+        (9, 0): _Teraflops(0.435, 0.435, 1.74, 1.74),  # MI250X
+        (9, 4): _Teraflops(0.538, 2.15, 4.3, 4.3),  # MI300X
+        (9, 5): _Teraflops(0.614, 0.614, 9.8, 9.8),  # MI355X
+        (10, 0): _Teraflops(0.576, 0.576, 1.15, 0.576),  # RX 6900 XT. Radeons count pairs of compute units.
+        (11, 0): _Teraflops(1.28, 1.28, 2.56, 2.56),  # RX 7900 XTX
+    },
+    "intel": {(0, 0): _Teraflops(0.56, 0.56, 1.12, 0.56), (1, 0): _Teraflops(0.5, 0.5, 5.8, 5.8)},  # 1 has matrix units
+    "apple": {(1, 0): _Teraflops(0.36, 0.36, 0.36, 0.36)},
 }
 # The shares of its data sheet that an H200 reaches in training.
 _SHARE_OF_FLOPS, _SHARE_OF_BANDWIDTH = 0.69, 0.72
@@ -86,8 +99,9 @@ def machine_for(device: torch.device) -> Machine:
 @cache
 def machine_of(gpu: Gpu, uses_tf32: bool) -> Machine:
     """A capability that the table lacks takes the rates of the one before it."""
-    family = max((each for each in _PEAK_RATES if each <= gpu.capability), default=min(_PEAK_RATES))
-    rates = _Teraflops(*(1e12 * _SHARE_OF_FLOPS * gpu.processors * rate for rate in _PEAK_RATES[family]))
+    known = _PEAK_RATES[gpu.maker]
+    family = max((each for each in known if each <= gpu.capability), default=min(known))
+    rates = _Teraflops(*(1e12 * _SHARE_OF_FLOPS * gpu.processors * rate for rate in known[family]))
     return Machine(
         float32_flops=rates.tf32 if uses_tf32 else rates.float32,
         float16_flops=rates.float16,
