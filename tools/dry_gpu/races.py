@@ -112,6 +112,8 @@ class Races(TorchDispatchMode):
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         changed = [named.get(each.name) for each in func._schema.arguments if each.is_write]
         written = _with_memory((changed, results))
+        if name.endswith("_like") or name.startswith("new_"):  # they read only their operand's type
+            operands = []
         if on_device and name not in _COPIES:  # a kernel gets the host's numbers as arguments
             operands, written = ([each for each in group if each.is_cuda] for group in (operands, written))
         self._note(launch, operands, written)
