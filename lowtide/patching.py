@@ -20,6 +20,8 @@ class Need(Enum):
     """What a patch is for. A process that never has the need never gets the patch."""
 
     COMPILING = "compiling"
+    BACKEND = "being torch.compile's backend"
+    COPIES = "copying compiled modules"
     LAZY_OUTPUTS = "lazy outputs"
     OPTIMIZERS = "knowing when optimizers step"
 
@@ -41,10 +43,12 @@ def declare(name: str, applied: Callable[[], AbstractContextManager[Any]], need:
     PATCHES.append(Patch(name, need, applied))
 
 
-def declare_wrapper(owner: Any, name: str, wrapper: Callable[..., Any], acts: Callable[[], object]) -> None:
+def declare_wrapper(
+    owner: Any, name: str, wrapper: Callable[..., Any], acts: Callable[[], object], need: Need = Need.COMPILING
+) -> None:
     """While `acts()` is true, calls of `owner.name` go to `wrapper`, with the original as its first argument."""
     getattr(owner, name)  # if torch has renamed it, the import fails, and not a training step
-    declare(f"{owner.__name__}.{name}", functools.partial(wrapping, owner, name, wrapper, acts))
+    declare(f"{owner.__name__}.{name}", functools.partial(wrapping, owner, name, wrapper, acts), need)
 
 
 def install_patches(need: Need = Need.COMPILING) -> None:

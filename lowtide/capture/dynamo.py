@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -13,10 +13,16 @@ import torch
 from lowtide import patching
 from lowtide.capture.backend import Backend
 from lowtide.capture.fallbacks import Fallbacks, fall_back
-from lowtide.capture.overrides import running_eagerly
+from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import tracing_backward
+from lowtide.capture.patches.distributions import prepare_torch_for_compiling
 from lowtide.capture.second_order import REASON, SecondOrderError
-from lowtide.compat.dynamo import TRACING_ERRORS, failed_before_running
+from lowtide.compat.dynamo import (
+    TRACING_ERRORS,
+    failed_before_running,
+    stance_that_avoids_the_backend,
+    what_disables_dynamo,
+)
 from lowtide.errors import survive
 from lowtide.options import Options
 from lowtide.remarks import Refusal
@@ -26,21 +32,35 @@ _serial = itertools.count()
 
 def compile_callable(function: Callable[..., Any], options: Options, *, whole: bool = False) -> Callable[..., Any]:
     """With `whole`, a graph break is an error."""
+    prepare_torch_for_compiling()
     entry = _own_entry(function)
     compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
+    return supervised(function, compiled, entry.__code__, options, whole=whole)
+
+
+def supervised(
+    function: Callable[..., Any], compiled: Callable[..., Any], entry: CodeType | None, options: Options, *, whole: bool
+) -> Callable[..., Any]:
+    """Runs `compiled` under lowtide's settings, or `function` with a report. Dynamo starts to trace at `entry`."""
     fallbacks = Fallbacks(options, getattr(function, "__code__", None))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
+        if not is_running_eagerly():
+            if setting := what_disables_dynamo():
+                fall_back(Refusal("capture", f"{setting} disables compiling, so the code runs eagerly"), options)
+                return function(*args, **kwargs)
+            if stance := stance_that_avoids_the_backend():
+                fallbacks.under_stance(stance)
         fallbacks.check_skipped()
         try:
             with tracing_backward(fallbacks):
                 result = compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             cause = getattr(error, "inner_exception", None)
-            if not whole and isinstance(cause, SecondOrderError) and cause.code is entry.__code__:
+            if not whole and isinstance(cause, SecondOrderError) and cause.code is entry:
                 why = Refusal("capture", REASON, hint="write it with plain operators")
                 compiled = _eagerly(function, partial(fall_back, why, options))  # nothing has run yet
                 return compiled(*args, **kwargs)

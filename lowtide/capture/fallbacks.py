@@ -89,6 +89,9 @@ class Fallbacks:
             else:
                 note_refusal(frame.refusal)
 
+    def under_stance(self, stance: str) -> None:
+        _report(Refusal("capture", f'under torch.compiler\'s stance "{stance}", calls may run without lowtide'))
+
     def after_call(self) -> None:
         """A loop over sharded layers loses nothing by running eagerly, unless the head is in it too."""
         loops = [frame for frame in self.skipped.values() if frame.is_sharded and frame.nbytes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from collections.abc import Callable
 from itertools import takewhile
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
@@ -29,6 +30,23 @@ def failed_before_running(error: Exception, patched_in: str) -> bool:
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]
     before_tracing = takewhile(lambda file: file not in (convert_frame.__file__, patched_in), files)
     return all(file == eval_frame.__file__ for file in before_tracing)
+
+
+def what_disables_dynamo() -> str | None:
+    """The setting under which `torch.compile` runs all code eagerly, if one is on."""
+    if config.disable:
+        return "TORCH_COMPILE_DISABLE=1 or torch._dynamo.config.disable"
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "TORCHDYNAMO_DISABLE=1"
+    return 'the stance "force_eager"' if eval_frame._stance.stance == "force_eager" else None
+
+
+def stance_that_avoids_the_backend() -> str | None:
+    """The stance under which some calls run eagerly or through another backend, if one is set."""
+    stance = eval_frame._stance
+    if stance.backend is not None:
+        return "force_backend"
+    return None if stance.stance in ("default", "fail_on_recompile") else stance.stance
 
 
 def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:

@@ -64,10 +64,10 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
         told.at_limit.pop(code, None)
     if code in told.at_limit:
         told.before_limit(told.at_limit[code])
-        return _as_written()
+        return as_written()
     call = _call_from_sharded_loop(code, told)
     if call in told.bookkeeping or code is _IS_COMPILING:
-        return _as_written()
+        return as_written()
     token = _conversion.set(conversion)
     try:
         converted = convert(converter, frame, cache_entry, *args, **kwargs)
@@ -76,17 +76,17 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
     except TorchRuntimeError:
         if not (conversion.failed_under_handler and told.leaves_to_handler(code)):
             raise
-        return _as_written()
+        return as_written()
     else:
         told.after_conversion(code)
         if call and conversion.is_bookkeeping:
             told.bookkeeping.add(call)
-            return _as_written()
+            return as_written()
         return converted
     finally:
         _conversion.reset(token)
     told.before_limit(told.at_limit[code])
-    return _as_written()
+    return as_written()
 
 
 def _call_from_sharded_loop(code: Any, told: Fallbacks) -> tuple[Any, ...] | None:
@@ -109,7 +109,7 @@ def _note_bookkeeping(compile_graph: Any, output: Any, module: Any, *args: Any, 
     return compile_graph(output, module, *args, **kwargs)
 
 
-def _as_written() -> ConvertFrameReturn:
+def as_written() -> ConvertFrameReturn:
     """Skip the frame for this call only. Marking its code would silently affect every other callable too."""
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.RUN_ONLY), apply_to_code=False)
 
