@@ -17,6 +17,7 @@ from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.light_calls import why_light
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import is_in_our_call
+from lowtide.capture.patches.copies import BoundToModule, shares_hooks
 from lowtide.capture.repeatable import is_repeatable
 from lowtide.capture.repeated_hooks import without_repeated_hooks
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
@@ -65,7 +66,7 @@ def _entrances(module: nn.Module) -> Iterator[nn.Module]:
         yield from _entrances(child)
 
 
-class CompiledForward:
+class CompiledForward(BoundToModule):
     """A module's compiled `forward`, or another method. Pickles name this class and its state's keys, so keep both.
 
     `replaced` is the instance attribute named `method` that it replaced, if there was one.
@@ -73,7 +74,10 @@ class CompiledForward:
 
     def __init__(self, module: nn.Module, options: Options, replaced: Callable[..., Any] | None, method: str) -> None:
         self.module, self.options, self.replaced, self.method = module, options, replaced, method
-        self._compiled: Callable[..., Any] | None = None
+        # By the class's own method, which a library may replace later.
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._compiled_for_replicas: dict[Any, Callable[..., Any]] = {}
+        install_patches(Need.COPIES)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
@@ -85,10 +89,29 @@ class CompiledForward:
             note_refusal(why)
             with running_eagerly():
                 return self._original()(*args, **kwargs)
-        if self._compiled is None:
-            self._compiled = compile_callable(self._original(), self.options)
+        compiled = self._compile()
         with without_repeated_hooks(self.module):
-            return self._compiled(*args, **kwargs)
+            return compiled(*args, **kwargs)
+
+    def _compile(self) -> Callable[..., Any]:
+        method = None if self.replaced else inspect.getattr_static(type(self.module), self.method)
+        if method not in self._compiled:
+            self._compiled[method] = compile_callable(self._original(), self.options)
+        return self._compiled[method]
+
+    def rebind(self, copy: nn.Module, name: str, *, is_replica: bool) -> None:
+        original = vars(self).get("module", copy)  # in a pickle's cycle, this object may not have its state yet
+        is_shallow = original is not copy and shares_hooks(copy, original)
+        # A method that was an instance attribute before stays bound to the original, in eager too.
+        if not is_shallow or name != self.method or self.replaced:
+            return
+        if not is_replica:
+            kind = InnerForward if isinstance(self, InnerForward) else CompiledForward
+            vars(copy)[name] = kind(copy, self.options, None, name)
+        elif isinstance(self, InnerForward):  # Dynamo would compile again for each new one
+            del vars(copy)[name]
+        else:
+            vars(copy)[name] = _ReplicasForward(copy, self)
 
     def _original(self) -> Callable[..., Any]:
         return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
@@ -120,6 +143,20 @@ class CompiledForward:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         CompiledForward.__init__(self, state["module"], Options(**state["options"]), state["replaced"], state["method"])
+
+
+class _ReplicasForward(CompiledForward):
+    """`DataParallel` makes new replicas at every call, so they share code that takes the module as an argument."""
+
+    def __init__(self, replica: nn.Module, original: CompiledForward) -> None:
+        super().__init__(replica, original.options, None, original.method)
+        self._compiled_for_replicas = original._compiled_for_replicas
+
+    def _compile(self) -> Callable[..., Any]:
+        method = getattr(type(self.module), self.method)
+        if method not in self._compiled_for_replicas:
+            self._compiled_for_replicas.setdefault(method, compile_callable(method, self.options))
+        return partial(self._compiled_for_replicas[method], self.module)
 
 
 class InnerForward(CompiledForward):
