@@ -30,7 +30,7 @@ from lowtide.graph.layers.runs import copies
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.transfers import home_of, starts_in
-from lowtide.target.devices import most_rounding
+from lowtide.target.devices import most_rounding, target_of
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.target.machines import machine_for
 from lowtide.target.segments import Segment
@@ -235,7 +235,7 @@ def _held(graph: Graph, lifetimes: Sequence[Lifetime], sizes: Sizes) -> tuple[in
     held = dict.fromkeys((each.value.device for each in lifetimes), 0)
     for value in graph.inputs:
         held[value.device] = held.get(value.device, 0) + (0 if value in homes else value.nbytes(sizes))
-    cards = {device: nbytes for device, nbytes in held.items() if device.type != "cpu"}
+    cards = {device: nbytes for device, nbytes in held.items() if not target_of(device).is_cpu}
     at_home = sum(value.nbytes(sizes) for value in graph.inputs if value in homes)
     return max((cards or held).values(), default=0), cards, at_home
 
