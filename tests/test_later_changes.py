@@ -67,6 +67,10 @@ def replace_forward(owner):
     type(owner).forward = lambda self, *args: 2 * usual(self, *args)
 
 
+def replace_code(model):
+    type(model.last).activate.__code__ = (lambda self, x: x.sin()).__code__
+
+
 def tie(model):
     model.last.weight = model.first.weight
 
@@ -75,6 +79,8 @@ CHANGES = {
     "the class's forward": replace_forward,
     "a part's class's forward": lambda model: replace_forward(model.part),
     "a layer's class's forward": lambda model: replace_forward(model.last),
+    "another method": lambda model: setattr(type(model.last), "activate", lambda self, x: x.sin()),
+    "a method's code": replace_code,
     "a frozen weight": lambda model: model.first.weight.requires_grad_(False),
     "tied weights": tie,
 }
@@ -85,7 +91,10 @@ def test_a_change_after_the_first_calls_takes_effect(name):
     def scenario(prepare):
         class Layer(nn.Linear):
             def forward(self, x):
-                return super().forward(x).tanh()
+                return self.activate(super().forward(x))
+
+            def activate(self, x):
+                return x.tanh()
 
         class Part(Net):
             def forward(self, x, y):
@@ -163,6 +172,40 @@ def test_replicas_use_their_own_weights_and_compile_once():
         losses = [replica_of(model, factor)(*batch()) for factor in (2, 3, 4)]
         sum(losses).backward()
         return losses, [weight.grad for weight in model.parameters()]
+
+    before = compilations()
+    assert_plays_like_eager(scenario)
+    assert compilations() - before == 1
+
+
+def clone_of(module):
+    """As libraries for meta-learning make one."""
+    clone = module.__new__(type(module))
+    clone.__dict__ = vars(module) | {
+        "_parameters": {name: 2 * weight for name, weight in module.named_parameters(recurse=False)},
+        "_modules": {name: clone_of(child) for name, child in module.named_children()},
+    }
+    if isinstance(module, nn.Linear):
+        clone._parameters.setdefault("bias", None)
+    return clone
+
+
+@pytest.mark.parametrize("inside_a_step", [False, True])
+def test_a_clone_uses_its_own_weights(inside_a_step):
+    def scenario(prepare):
+        def call(module, x, y):
+            return module(x, y)
+
+        model, run = prepare(Whole()), prepare(call) if inside_a_step else call
+        return [run(each, *batch()) for each in (model, clone_of(model), clone_of(model).part, model)]
+
+    assert_plays_like_eager(scenario)
+
+
+def test_lazy_layers_draw_their_weights_in_eagers_order():
+    def scenario(prepare):
+        model = prepare(nn.Sequential(nn.Dropout(), nn.LazyLinear(4)))
+        return [model(torch.ones(3, 5)) for _ in range(2)]
 
     before = compilations()
     assert_plays_like_eager(scenario)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.light_calls import why_light
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import is_in_our_call
-from lowtide.capture.patches.copies import BoundToModule, shares_hooks
+from lowtide.capture.patches.copies import BoundToModule, adopted_caller, shares_hooks
 from lowtide.capture.repeatable import is_repeatable
 from lowtide.capture.repeated_hooks import without_repeated_hooks
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
@@ -25,7 +26,7 @@ from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, 
 from lowtide.options import Options
 from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
-from lowtide.remarks import note_refusal
+from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.steps import step_numbers
 
 # Lightning and trainers like it call these instead of `forward`, and the loss is computed in them.
@@ -77,21 +78,31 @@ class CompiledForward(BoundToModule):
         # By the class's own method, which a library may replace later.
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._compiled_for_replicas: dict[Any, Callable[..., Any]] = {}
+        self._was_called = False
         install_patches(Need.COPIES)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return self._as_written()(*args, **kwargs)
+        if (clone := adopted_caller(sys._getframe(1))) is not None:
+            return clone.forward(*args, **kwargs)
         return self._run(args, kwargs)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if why := why_light(self.module, args, kwargs, self.options):
+        if why := self._why_initializing() or why_light(self.module, args, kwargs, self.options):
             note_refusal(why)
             with running_eagerly():
                 return self._original()(*args, **kwargs)
         compiled = self._compile()
         with without_repeated_hooks(self.module):
             return compiled(*args, **kwargs)
+
+    def _why_initializing(self) -> Refusal | None:
+        """Dynamo would draw a lazy layer's weights while it traces, ahead of any dropout before that layer."""
+        is_first, self._was_called = not self._was_called, True
+        if is_first and any(map(nn.parameter.is_lazy, self.module.parameters())):
+            return Refusal("capture", "the call that initializes lazy layers runs eagerly")
+        return None
 
     def _compile(self) -> Callable[..., Any]:
         method = None if self.replaced else inspect.getattr_static(type(self.module), self.method)
@@ -163,7 +174,11 @@ class InnerForward(CompiledForward):
     """The `forward` of a compiled module's part. It compiles only a call that comes from outside the compiled code."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _belongs_to_the_caller(self.module):
+        if torch.compiler.is_dynamo_compiling():
+            return self._as_written()(*args, **kwargs)
+        if (clone := adopted_caller(sys._getframe(1))) is not None:
+            return clone.forward(*args, **kwargs)
+        if _belongs_to_the_caller(self.module):
             return self._as_written()(*args, **kwargs)
         with is_repeatable.set_to(True):
             return self._run(args, kwargs)

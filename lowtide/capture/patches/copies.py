@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from lowtide.patching import Need, declare_wrapper
@@ -12,6 +14,8 @@ from lowtide.patching import Need, declare_wrapper
 
 class BoundToModule(ABC):
     """An attribute that stands for a method. Python binds a class's method to each copy by itself, but not this."""
+
+    module: nn.Module
 
     @abstractmethod
     def rebind(self, copy: nn.Module, name: str, *, is_replica: bool) -> None:
@@ -27,6 +31,23 @@ def _tell(copy: nn.Module, *, is_replica: bool) -> None:
     for name, value in list(vars(copy).items()):
         if issubclass(type(value), BoundToModule):
             value.rebind(copy, name, is_replica=is_replica)
+
+
+def adopt_if_cloned(module: nn.Module) -> bool:
+    """Treat a module as a replica if it was made by copying `__dict__`, as MAML's clones are. That calls nothing."""
+    forward: Any = vars(module).get("forward")
+    if not issubclass(type(forward), BoundToModule) or forward.module is module:
+        return False
+    for part in module.modules():
+        _tell(part, is_replica=True)
+    return vars(module).get("forward") is not forward
+
+
+@torch.compiler.disable
+def adopted_caller(frame: FrameType) -> nn.Module | None:
+    """The clone whose `__call__` runs in `frame`, if it had the original's `forward` until now."""
+    caller = frame.f_locals.get("self") if frame.f_globals is vars(torch.nn.modules.module) else None
+    return caller if isinstance(caller, nn.Module) and adopt_if_cloned(caller) else None
 
 
 def _set_state(set_state: Any, copy: nn.Module, state: dict[str, Any]) -> None:
