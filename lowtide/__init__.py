@@ -31,11 +31,12 @@ versions.warn_if_untested()
 try:
     from lowtide import moved
     from lowtide.api import apply_passes
+    from lowtide.capture import offloading
     from lowtide.checking import MismatchError, Verification, verify
     from lowtide.graph.ops.describe import describe_op
     from lowtide.offsets import plan_offsets
     from lowtide.patching import remove_patches
-    from lowtide.report import summary
+    from lowtide.report import summary, unmet
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
     from lowtide.rewrites.sites import register_rewrite
@@ -45,7 +46,9 @@ try:
     from lowtide.training.truncate import Truncated, truncated_backward
 
     moved.keep_old_names()
+    offloading.listen()
     summary.listen()
+    unmet.listen()
 except Exception as error:
     if not versions.is_untested():
         raise

@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 
 from lowtide.capture.function import compile_function
 from lowtide.capture.module import CompiledForward, compile_module
+from lowtide.capture.offloading import offload_state_of
 from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
 from lowtide.compat.dynamo import is_torch_compiled
-from lowtide.options import Options
+from lowtide.options import MARK, Options
 from lowtide.versions import failure_of_a_small_step, is_untested, unrewritten
 
 T = TypeVar("T")
 
 _NOTHING: Any = object()
-_MARK = "_lowtide_compiled"
 
 
 @overload
@@ -41,6 +41,8 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
         return partial(apply_passes, **options)
     if is_untested() and (error := _failure_with_this_torch()):
         return unrewritten(error, target, **options)
+    if isinstance(target, nn.Module) and parsed.offloads("optimizer"):
+        offload_state_of(target.parameters())
     if isinstance(target, (ScriptModule, CompiledScriptModule)):
         return compile_script_module(target, parsed)
     if isinstance(target, nn.Module):
@@ -49,7 +51,7 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
         return compile_optimizer(target, parsed)
     if callable(target) and not isinstance(target, (type, Tensor)):
         compiled = compile_function(target, parsed)
-        setattr(compiled, _MARK, True)
+        setattr(compiled, MARK, parsed)
         return compiled
     given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
     raise TypeError(f"apply_passes takes an nn.Module, a torch.optim.Optimizer or a function, not {given}")
@@ -76,7 +78,7 @@ def temporarily_compiled(target: Any) -> Iterator[Callable[..., Any]]:
 def _is_compiled(target: Any) -> bool:
     if isinstance(target, nn.Module):
         return any(_has_compiled_forward(part) or is_torch_compiled(part) for part in target.modules())
-    return hasattr(target, _MARK) or isinstance(target, CompiledForward) or is_torch_compiled(target)
+    return hasattr(target, MARK) or isinstance(target, CompiledForward) or is_torch_compiled(target)
 
 
 def _has_compiled_forward(module: nn.Module) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 EXECUTORS = ("inductor", "aten")
 OFFLOADS = ("optimizer", "activations")
+# The attribute in which a compiled function has its options.
+MARK = "_lowtide_compiled"
 
 # The names that `disable` takes, beside those that each optional stage adds when it is registered.
 RULES = ["defer_scale", "light_calls", "record_output", "short_sums", "skip_rows", "submodules"]
@@ -56,11 +58,15 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Options:
+        """Only here are rules' names checked. A pickle may be loaded before a user's rule in it is registered."""
         known = [field.name for field in fields(cls)]
         for name in given or {}:
             if name not in known:
                 raise TypeError(_unknown("option", name, known))
-        return cls(**(given or {}))
+        options = cls(**(given or {}))
+        for rule in sorted(options.disable.difference(RULES), key=str):
+            raise ValueError(_unknown("pass", rule, RULES))
+        return options
 
     @property
     def has_byte_budget(self) -> bool:
@@ -107,12 +113,8 @@ def parse_budget(budget: Any) -> int | Literal["min", "auto"] | None:
 def _rule_names(names: Any) -> frozenset[str]:
     if names is None or isinstance(names, str):
         names = [] if names is None else [names]
-    if not isinstance(names, Iterable):
+    if not isinstance(names, Iterable) or isinstance(names, Mapping):
         raise TypeError(f"disable takes a list of pass names, not {names!r}; the names are {', '.join(RULES)}")
-    names = list(names)
-    for name in names:
-        if name not in RULES:
-            raise ValueError(_unknown("pass", name, RULES))
     return frozenset(names)
 
 

@@ -23,6 +23,7 @@ class Need(Enum):
     BACKEND = "being torch.compile's backend"
     COPIES = "copying compiled modules"
     LAZY_OUTPUTS = "lazy outputs"
+    OFFLOADING = "offloading the state of any optimizer"
     OPTIMIZERS = "knowing when optimizers step"
 
 

@@ -92,7 +92,7 @@ def _options(passes: str | Iterable[str] | None, given: dict[str, Any]) -> Optio
         raise ValueError('run_passes does not take budget="auto": its result is not tied to a device, so give a size')
     if passes is None:
         return options
-    chosen = Options(disable=passes).disable  # type: ignore[arg-type]  # this checks the names
+    chosen = Options.parse({"disable": passes}).disable  # this checks the names
     return replace(options, disable=options.disable | (set(RULES) - chosen))
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from lowtide import errors
 from lowtide.measure.meter import MIB, working_bytes
-from lowtide.runtime import held
+from lowtide.runtime import host_memory
 from lowtide.runtime.shares import Demand, Need, common_share
 from tests.helpers import fired
 
@@ -141,6 +141,76 @@ def test_what_cannot_be_made_room_for_is_a_warning():
         trained(8 * MIB)
 
 
+@pytest.mark.parametrize("loaded", ["before", "after"])
+def test_state_from_a_checkpoint_counts_in_the_first_step(loaded):
+    model, x = Wide(), torch.randn(1024, 128)
+    optimizer = torch.optim.Adam(model.parameters())
+    state = {"step": torch.ones(()), "exp_avg": torch.zeros(4096, 128), "exp_avg_sq": torch.ones(4096, 128)}
+    saved = optimizer.state_dict() | {"state": {0: state}}
+    lowtide.remove_patches()
+    if loaded == "before":
+        optimizer.load_state_dict(saved)
+    lowtide.apply_passes(model, budget=10 * MIB, **ATEN)
+    if loaded == "after":
+        (optimizer := torch.optim.Adam(model.parameters())).load_state_dict(saved)
+    model(x).backward()
+    assert lowtide.explain(model).plans[0].estimate.peak <= 6 * MIB
+
+
+def test_an_update_outside_that_may_not_fit_is_a_warning():
+    with pytest.warns(lowtide.LowtideWarning, match=r"update of Adam .* may reach 12\.\d MiB under a budget of 10"):
+        trained(10 * MIB, steps=1)
+
+
+def test_what_eager_code_has_saved_counts():
+    outside, x = nn.Sequential(*(nn.Tanh() for _ in range(16))), torch.randn(1024, 128, requires_grad=True)
+    model = lowtide.apply_passes(Wide(), budget=16 * MIB, **ATEN)
+
+    def step():
+        model(outside(x)).backward()  # the layers outside save 8 MiB
+        x.grad = None
+
+    step()
+    assert peak(model, step, x) <= 1.01 * 16 * MIB
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(4, 4)
+
+    def forward(self, x):
+        return self.lstm(x)[0]
+
+
+def test_a_call_between_graphs_is_a_warning():
+    with pytest.warns(lowtide.LowtideWarning, match=r"may not hold.*test_step_budget\.py:\d+ .*LSTM runs eagerly"):
+        lowtide.apply_passes(Recurrent(), budget="1GiB", **ATEN)(torch.randn(3, 4))
+
+
+@pytest.mark.filterwarnings("error::lowtide.LowtideWarning")
+def test_reading_a_value_is_no_reason_for_one():
+    def loss(x):
+        print(x.sum().item())
+        return x.sin() if x.sum() > 0 else x.cos()
+
+    lowtide.apply_passes(loss, budget="1GiB", **ATEN)(torch.ones(3))
+
+
+class Configured(Wide):
+    def forward(self, x, settings):
+        return super().forward(x) * settings.weight
+
+
+@torch.no_grad()
+def test_only_a_small_call_with_an_object_is_taken_for_generation():
+    model, settings = lowtide.apply_passes(Configured(), budget=8 * MIB, **ATEN), SimpleNamespace(weight=2.0)
+    x = torch.randn(1024, 128)
+    assert not lowtide.explain(model, x[:1], settings).plans
+    model(x, settings)
+    assert peak(model, lambda: model(x, settings), x) <= 8 * MIB
+
+
 def test_existing_gradients_are_not_counted_twice():
     model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4)))
     step = lowtide.apply_passes(lambda x: model(x).sum(), budget=10 * MIB, **ATEN)
@@ -159,7 +229,7 @@ def test_a_checkpoint_repeats_the_plan_that_its_forward_had():
 
 @pytest.mark.parametrize(("free", "is_rewritten"), [(1 << 30, False), (12 * MIB, True)])
 def test_auto_is_the_fastest_plan_in_the_free_memory(free, is_rewritten, monkeypatch):
-    monkeypatch.setattr(held.psutil, "virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=free, total=free))
     model, x = lowtide.apply_passes(Wide(), budget="auto", **ATEN), torch.randn(1024, 128)
     assert working_bytes(lambda: (model(x).backward(), model.zero_grad())) < free
     assert ("shard" in fired(lowtide.explain(model))) == is_rewritten

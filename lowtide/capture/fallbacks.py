@@ -60,9 +60,12 @@ class Fallbacks:
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
     bookkeeping: set[Any] = field(default_factory=set)  # calls from skipped frames that stay uncompiled
     failures: Counter[Any] = field(default_factory=Counter)  # in a row
+    lapses: list[str] = field(default_factory=list)  # warnings that wait, since Dynamo would wrap one that raises
 
     def after_conversion(self, code: Any) -> None:
         self.failures.pop(code, None)
+        while self.lapses:
+            warn_once(lapse := self.lapses.pop(0), lapse)
         self.check_skipped()
 
     def leaves_to_handler(self, code: Any) -> bool:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowtide.compat.dataless import has_data
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.options import Options
 from lowtide.policy import policy
 from lowtide.remarks import Refusal
+from lowtide.runtime.held import usable_bytes
 
 _HINT = 'disable=["light_calls"] compiles it'
 
@@ -28,17 +30,33 @@ def why_light(module: nn.Module, args: Any, kwargs: Mapping[str, Any], options: 
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if not tensors:
         return None
-    if state := next((type(leaf).__name__ for leaf in leaves if _may_hold_state(leaf)), None):
-        reason = f"a call that takes a {state} and no gradient is a step of generation, and runs eagerly"
-        return Refusal("light_calls", reason, hint=_HINT)
+    holders = [leaf for leaf in leaves if _may_hold_state(leaf)]
+    if holders and not options.has_limit:
+        return _generation(holders[0])
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
-    held, widest = sum(weight.nbytes for weight in weights), max((max(x.shape, default=1) for x in weights), default=0)
-    limit = max(policy().light_bytes, policy().light_share * held)
-    if isinstance(options.budget, int):
-        limit = min(limit, policy().light_share * (options.budget - held))
-    if widest and max(_widened_bytes(tensor, widest) for tensor in tensors) < limit:
+    if not weights:
+        return None
+    held, widest = sum(weight.nbytes for weight in weights), max(max(x.shape, default=1) for x in weights)
+    tensors += [each for holder in holders for each in vars(holder).values() if isinstance(each, Tensor)]
+    nbytes = max(_widened_bytes(tensor, widest) for tensor in tensors)
+    if nbytes >= policy().light_share * (_limit(options, weights[0], held) - held):
+        return None
+    if holders:
+        return _generation(holders[0])
+    if nbytes < max(policy().light_bytes, policy().light_share * held):
         return Refusal("light_calls", "a small call without gradients runs eagerly", hint=_HINT)
     return None
+
+
+def _generation(holder: Any) -> Refusal:
+    reason = f"a call that takes a {type(holder).__name__} and no gradient is a step of generation, and runs eagerly"
+    return Refusal("light_calls", reason, hint=_HINT)
+
+
+def _limit(options: Options, weight: Tensor, held: int) -> float:
+    if options.budget == "auto":
+        return usable_bytes(weight.device, held, has_data=has_data(weight))
+    return options.budget if isinstance(options.budget, int) else math.inf
 
 
 def _may_hold_state(leaf: Any) -> bool:

@@ -12,18 +12,22 @@ from torch.optim import Optimizer
 
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.function import compile_function
-from lowtide.capture.host_state import offload_state
+from lowtide.capture.offloading import offload_if_chosen, offload_state_of
 from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.options import Options
 from lowtide.remarks import Edit, Refusal
+from lowtide.runtime.optimizers import weights_of
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
+    if options.offloads("activations"):
+        raise ValueError('an optimizer has no activations: give offload="activations" to the model or the whole step')
+    if options.offloads("optimizer"):
+        offload_state_of(weights_of(optimizer))
+        offload_if_chosen(optimizer)
     step = CompiledStep(optimizer, options)
     vars(optimizer).update(step=step, __getstate__=step.state_of_optimizer)
-    if options.offloads("optimizer"):
-        offload_state(optimizer)
     return optimizer
 
 
@@ -46,6 +50,7 @@ class CompiledStep(SchedulerAware):
         # temporary, so run it as it is.
         if torch.compiler.is_dynamo_compiling() or hasattr(self.optimizer, "found_inf"):
             return _step(*call)
+        offload_if_chosen(self.optimizer)
         if (refusal := self._refusal) is None:
             try:
                 with as_one_graph():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from lowtide.cost.estimate import Estimate, Model
 from lowtide.errors import BudgetError, warn_once
@@ -81,6 +84,12 @@ class Fitting:
     @property
     def calls(self) -> int:
         return self._program.calls
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The one that the budget is for: the accelerator that makes the most tensors, wherever the inputs are."""
+        made = Counter(value.device for op in self._program.joint.graph.ops for value in op.values if value.dtype)
+        return max(made, key=lambda x: (x.type not in ("cpu", "meta"), made[x]), default=torch.device("cpu"))
 
     def runner(self, sizes: Sizes, args: Sequence[Any], room: Room) -> Runner:
         choice = self._known(sizes, room) or self._planned(sizes, args, room)
@@ -191,5 +200,5 @@ def _warn_of_excess(over: int, room: Room) -> None:
         f"over {room.budget} {room.is_foreseen}",
         f"a step goes {size_text(over)} over its budget of {size_text(room.budget)}, in a graph's leanest plan. "
         f"{size_text(max(0, room.budget - room.most))} are taken by other things, such as optimizer state, gradients "
-        f"and what other graphs have saved.{later}",
+        f"and what other graphs and eager code have saved.{later}",
     )

@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.dataless import has_data
 from lowtide.compat.dispatch import tree_leaves
-from lowtide.runtime.optimizers import stepped
+from lowtide.compat.saved_tensors import saved_behind
+from lowtide.runtime.host_memory import available_bytes
+from lowtide.runtime.optimizers import existing, is_offloaded_state
 from lowtide.runtime.storages import StorageRef, reference, storages_of
 from lowtide.target.devices import target_of
 
@@ -35,6 +35,7 @@ class Held:
     def __init__(self, earlier: Held | None) -> None:
         self._weights: dict[StorageRef, weakref.ref[Tensor]] = dict(earlier._alive() if earlier else {})
         self._others: dict[StorageRef, torch.device] = {}
+        self._nodes: set[int] = set()
 
     def note(self, values: Iterable[Any]) -> None:
         for tensor in (value for value in values if isinstance(value, Tensor)):
@@ -44,14 +45,16 @@ class Held:
                 else:
                     self._others[storage] = tensor.device
 
+    def note_saved_for(self, tensors: Iterable[Tensor]) -> None:
+        """Code that ran eagerly to make `tensors`, such as a recurrent layer, holds memory until its backward."""
+        self.note(saved_behind(tensors, self._nodes))
+
     def lacks_gradient(self, storage: StorageRef) -> bool:
         weight = self._weights[storage]() if storage in self._weights else None
         return weight is not None and weight.grad is None
 
-    def beside(self, tensor: Tensor) -> InUse:
-        """On that tensor's device."""
-        device = tensor.device
-        if tensor.is_cuda and has_data(tensor):
+    def on(self, device: torch.device, *, has_data: bool) -> InUse:
+        if device.type == "cuda" and has_data:
             return InUse(allocated := torch.cuda.memory_allocated(device), allocated)
         tensors = (each for each in self._lasting() if isinstance(each, Tensor) and each.device == device)
         lasting = {storage for each in tensors for storage in storages_of(each)}
@@ -63,24 +66,25 @@ class Held:
         return ((key, weight) for key, weight in self._weights.items() if key() is not None and weight() is not None)
 
     def _lasting(self) -> Iterator[Any]:
-        optimizers = list(stepped)
+        optimizers = list(existing)
         for weight in (each() for each in list(self._weights.values())):
             if weight is not None:
                 yield from (weight, weight.grad)
-                yield from tree_leaves([optimizer.state.get(weight) for optimizer in optimizers])
+                state = tree_leaves([optimizer.state.get(weight) for optimizer in optimizers])
+                yield from (each for each in state if not is_offloaded_state(each))
 
 
-def usable_bytes(tensor: Tensor, in_use: int) -> int:
-    """The budget that "auto" stands for on that tensor's device, where `in_use` bytes are taken already."""
-    device, target = tensor.device, target_of(tensor.device)
-    if not target.is_cpu and not has_data(tensor):
+def usable_bytes(device: torch.device, in_use: int, *, has_data: bool) -> int:
+    """The budget that "auto" stands for on `device`, where `in_use` bytes are taken already."""
+    target = target_of(device)
+    if not target.is_cpu and not has_data:
         most = target.card.memory
-    elif tensor.is_cuda:
+    elif device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
         most = min(free + torch.cuda.memory_reserved(device), allowed)
     elif target.is_cpu:
-        most = in_use * has_data(tensor) + psutil.virtual_memory().available
+        most = available_bytes() + (in_use if has_data else 0)
     else:
         raise ValueError(f'budget="auto" cannot tell how much memory is free on {device.type}: give a size instead')
     usable = int(_USABLE * most)

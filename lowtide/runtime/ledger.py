@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowtide.compat.autograd import is_in_backward
+from lowtide.compat.dataless import has_data
 from lowtide.compat.fsdp import Sharded
 from lowtide.graph.sizes import Sizes
 from lowtide.policy import policy
@@ -49,13 +51,16 @@ class Ledger:
     def runner_for(self, fitting: Fitting, sizes: Sizes, args: Sequence[Any]) -> Runner:
         self.held.note(args)
         if fitting.sharded and self._reserved is None:
-            self._reserved = self._reserve_for(fitting.sharded)
+            self._reserved = self._reserve_for(fitting.sharded, fitting.device)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        largest = max(tensors, key=Tensor.numel, default=Tensor())
-        in_use = self.held.beside(largest)
-        budget = fitting.budget if isinstance(fitting.budget, int) else usable_bytes(largest, in_use.total)
+        device, is_real = fitting.device, all(map(has_data, tensors))
+        if device.type == "cpu":
+            self.held.note_saved_for(tensors)
+        in_use, budget = self.held.on(device, has_data=is_real), fitting.budget
+        if not isinstance(budget, int):
+            budget = usable_bytes(device, in_use.total, has_data=is_real)
         self.budget = min(budget, self.budget or budget)
-        own = sum(storages_in(tensor for tensor in tensors if tensor.device == largest.device).values())
+        own = sum(storages_in(tensor for tensor in tensors if tensor.device == device).values())
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         trained = storages_in(weights) if fitting.has_backward and not fitting.sharded.share else {}
         gap = 0 if self._expected is None else max(0, in_use.passing - self._expected)
@@ -75,10 +80,11 @@ class Ledger:
         self._expected = in_use.passing + int(fitting.need(runner, sizes).saved)
         return runner
 
-    def _reserve_for(self, sharded: Sharded) -> int:
+    def _reserve_for(self, sharded: Sharded, device: torch.device) -> int:
         """The bytes that FSDP2 will take during backward: its buffers, and this rank's part of the gradients."""
         self.held.note(shards := sharded.shards())
-        lacking = storages_in(each for each in shards if each.requires_grad and each.grad is None)
+        local = [each for each in shards if each.device == device]  # `CPUOffloadPolicy` keeps them on the host
+        lacking = storages_in(each for each in local if each.requires_grad and each.grad is None)
         return sharded.buffer_bytes + sum(lacking.values())
 
     def _is_on_course(self, entry: _Entry) -> bool:

@@ -99,6 +99,8 @@ class Step:
         run = Run(program, runner, sizes, inputs, is_real, target_of(_CPU))
         if (ddp := active_ddp()) is not None:
             self.ddp = weakref.ref(ddp)
+        for listener in run_listeners:
+            listener(run, args)
         self.runs.append(run)
         return run
 
@@ -109,6 +111,8 @@ _steps: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
 _current: Callable[[], Step | None] = lambda: None  # noqa: E731
 # Each is called with every step of training, once that is over.
 listeners: list[Callable[[Step], None]] = []
+# Each is called with every run and its arguments, before it starts.
+run_listeners: list[Callable[[Run, Sequence[Any]], None]] = []
 
 
 def current_step() -> Step:

@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from lowtide.capture.dynamo import compile_callable
+from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dynamo import TRACING_ERRORS
 from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.remarks import Refusal, note_refusal
+from lowtide.remarks import Refusal
 
 Step = Callable[..., Any]
 
@@ -46,7 +47,7 @@ class WholeOrEager:
     """
 
     def __init__(self, function: Step, options: Options) -> None:
-        self._function, self._strict = function, options.strict
+        self._function, self._options = function, options
         self._compiled = compile_callable(function, options, whole=True)
         self._refusal: Refusal | None = None
 
@@ -58,10 +59,13 @@ class WholeOrEager:
                 return
             except TRACING_ERRORS as error:  # raised before anything has run
                 obstacle = getattr(error, "inner_exception", error)
+        else:
+            fall_back(self._refusal, self._options, has_warned=True)
         with running_eagerly():
             self._function(*args)
         if obstacle is not None:  # The eager run worked, so the tracing error was not a bug in the user's code.
-            reason = survive(obstacle, "tracing a mini-batch", "accumulate runs it eagerly", strict=self._strict)
+            reason = survive(
+                obstacle, "tracing a mini-batch", "accumulate runs it eagerly", strict=self._options.strict
+            )
             self._refusal = Refusal("accumulate", reason, hint="the model and the loss must trace as one graph")
-        assert self._refusal is not None
-        note_refusal(self._refusal)
+            fall_back(self._refusal, self._options, has_warned=True)

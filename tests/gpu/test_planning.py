@@ -78,3 +78,14 @@ def test_auto_fits_a_share_of_the_card_and_plans_again_for_the_optimizers_state(
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert peaks[0] > peaks[1] == peaks[2]
+
+
+def test_auto_is_the_cards_memory_when_the_largest_input_is_on_the_host():
+    model, x = nn.Linear(8, 8, device="cuda"), torch.zeros(4096, 8)
+    step = lowtide.apply_passes(lambda x: model(x.cuda()).sum(), budget="auto", executor="aten", strict=True)
+    room = torch.cuda.memory_reserved() + (256 << 20)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        assert 0.8 * room < lowtide.explain(step, x).budget < room
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -13,6 +13,7 @@ from lowtide.capture.patches import (  # noqa: F401
     checkpoints,
     distributions,
     frames,
+    lapses,
     lazy_outputs,
     logs,
     module_calls,

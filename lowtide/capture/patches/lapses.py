@@ -1,0 +1,64 @@
+"""Notices, while Dynamo traces, the code for which an option will not hold."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import asdict
+from types import FunctionType
+from typing import Any
+
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.variables.builder import VariableBuilder
+
+from lowtide.capture.origins import is_the_users, short_path
+from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts
+from lowtide.compat.frames import modules_being_called
+from lowtide.compat.fsdp import Sharded
+from lowtide.options import MARK, Options
+from lowtide.units import size_text
+
+# Dynamo's words for the breaks at which no tensor is made: those that are asked for, read a value, branch or print.
+_MAKES_NO_TENSOR = re.compile(r"graph_break\(\)|Tensor\.item|Tensor\.tolist|generic_jump|branching|builtin operator")
+
+
+@intercepts(OutputGraph, "compile_subgraph", Reach.BACKWARD)
+def _note_eager_call(compile_subgraph: Any, output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+    budget, cause = fallbacks().options.budget, reason.reason.strip().partition("\n")[0]
+    is_unknown = isinstance(budget, int) and reason.graph_break and not _MAKES_NO_TENSOR.search(cause)
+    # FSDP2's hooks are breaks too, and the ledger counts what they take.
+    if is_unknown and not ("torch.compiler.disable" in cause and Sharded(modules_being_called())):
+        frames = [frame for frame in reason.user_stack or () if is_the_users(frame.filename)]
+        place = f" at {short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        fallbacks().lapses.append(
+            f"the budget of {size_text(budget)} may not hold, because a call{place} runs between graphs ({cause}). "
+            "What it keeps for backward is counted, but its temporaries are not."
+        )
+    return compile_subgraph(output, tx, reason, *args, **kwargs)
+
+
+@intercepts(VariableBuilder, "_wrap", Reach.BACKWARD)
+def _note_inner_options(wrap: Any, builder: Any, value: Any) -> Any:
+    """Compiled code that other compiled code calls is traced with it, under the caller's options."""
+    if (inner := _options_of(value)) and (lost := _lost(inner, fallbacks().options)):
+        fallbacks().lapses.append(
+            f"code that was compiled with {', '.join(lost)} is called by other compiled code, whose options replace "
+            "its own. Give them to the caller."
+        )
+    return wrap(builder, value)
+
+
+def _options_of(value: Any) -> Options | None:
+    if type(value) is FunctionType:
+        found = vars(value).get(MARK)
+    else:
+        is_ours = str(type(value).__module__).startswith("lowtide.capture.")
+        found = getattr(value, "__dict__", {}).get("options") if is_ours else None
+    return found if isinstance(found, Options) else None
+
+
+def _lost(inner: Options, outer: Options) -> list[str]:
+    """The state of an optimizer stays offloaded, whoever steps it."""
+    kept = {"quiet", "offload"} if outer.offloads("activations") or not inner.offloads("activations") else {"quiet"}
+    usual, present = asdict(Options()), asdict(outer)
+    given = {name: value for name, value in asdict(inner).items() if value not in (usual[name], present[name])}
+    return [f"{name}={value!r}" for name, value in given.items() if name not in kept]

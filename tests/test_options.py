@@ -1,0 +1,157 @@
+"""An option that is accepted takes effect, whatever it is given to. Otherwise lowtide raises or warns."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import lowtide
+from lowtide import errors
+from lowtide.execute.homes import is_home
+
+ATEN = {"executor": "aten", "strict": True}
+OFFLOAD = {"offload": "optimizer", **ATEN}
+X = torch.linspace(-1, 1, 4 * 128).view(4, 128)
+
+
+@pytest.fixture(autouse=True)
+def no_warning_is_spent(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+
+
+def network():
+    return nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh())
+
+
+def train(call, optimizer, steps=2):
+    for _ in range(steps):
+        call(X).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def is_on_the_host(optimizer):
+    (state,) = optimizer.state.values()
+    return is_home(state["exp_avg"]) and is_home(state["exp_avg_sq"])
+
+
+TARGETS = {
+    "module": lambda model: lowtide.apply_passes(model, **OFFLOAD),
+    "function": lambda model: lowtide.apply_passes(lambda x: model(x), **OFFLOAD),
+    "script": lambda model: lowtide.apply_passes(torch.jit.script(model), **OFFLOAD),
+    "fx": lambda model: lowtide.apply_passes(torch.fx.symbolic_trace(model), **OFFLOAD),
+    "backend": lambda model: torch.compile(model, backend="lowtide", options=OFFLOAD),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_offloading_reaches_the_optimizer_of_the_targets_weights(target):
+    model = copy.deepcopy(eager := network())
+    optimizer, others = (torch.optim.Adam(each.parameters()) for each in (model, eager))
+    train(TARGETS[target](model), optimizer)
+    train(eager, others)
+    assert (is_on_the_host(optimizer), is_on_the_host(others)) == (True, False)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_a_pickled_module_offloads_a_compiled_optimizer():
+    model = pickle.loads(pickle.dumps(lowtide.apply_passes(network(), **OFFLOAD)))
+    train(model, optimizer := lowtide.apply_passes(torch.optim.Adam(model.parameters()), **ATEN))
+    assert is_on_the_host(optimizer)
+
+
+def test_loaded_state_is_offloaded_before_the_first_forward():
+    train(model := network(), earlier := torch.optim.Adam(model.parameters()))
+    checkpoint = copy.deepcopy(earlier.state_dict())
+    optimizer = torch.optim.Adam(lowtide.apply_passes(model, **OFFLOAD).parameters())
+    optimizer.load_state_dict(checkpoint)
+    assert is_on_the_host(earlier)
+    assert is_on_the_host(optimizer)
+
+
+@pytest.mark.parametrize("how", ["backend", "no optimizer"])
+def test_an_update_whose_state_is_out_of_reach_is_refused(how):
+    weight, moment = nn.Parameter(torch.ones(4)), torch.zeros(4)
+    weight.grad = torch.ones(4)
+    if how == "backend":
+        update = torch.compile(torch.optim.Adam([weight]).step, backend="lowtide", options=OFFLOAD)
+    else:
+        update = lowtide.apply_passes(torch.no_grad()(lambda: weight.sub_(moment.add_(weight.grad))), **OFFLOAD)
+    with pytest.raises(lowtide.LowtideError, match="cannot reach the state"):
+        update()
+    assert weight.tolist() == [1] * 4
+
+
+def test_state_that_cannot_move_is_named():
+    model = lowtide.apply_passes(network(), **OFFLOAD)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model[0].weight]["history"] = [torch.zeros(1 << 19)]
+    with pytest.warns(lowtide.LowtideWarning, match=r"leaves 2\.0 MiB of the state of SGD"):
+        optimizer.step()
+
+
+def test_sharded_state_is_left_to_fsdp():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = fully_shard(lowtide.apply_passes(network(), **OFFLOAD), mesh=init_device_mesh("cpu", (1,)))
+        for target in (model, torch.optim.Adam(model.parameters())):
+            with pytest.raises(lowtide.LowtideError, match="CPUOffloadPolicy"):
+                lowtide.apply_passes(target, **OFFLOAD)
+        with pytest.raises(lowtide.LowtideError, match="CPUOffloadPolicy"):
+            model(X)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_an_optimizer_has_no_activations():
+    with pytest.raises(ValueError, match="no activations"):
+        lowtide.apply_passes(torch.optim.Adam(network().parameters()), offload="activations")
+
+
+def test_activations_that_all_stay_are_named():
+    model = lowtide.apply_passes(network(), offload="activations", **ATEN)
+    with pytest.warns(lowtide.LowtideWarning, match="moves nothing"):
+        train(model, torch.optim.SGD(model.parameters()))
+
+
+def test_disable_takes_no_switches():
+    with pytest.raises(TypeError, match="a list of pass names"):
+        lowtide.apply_passes(network(), disable={"shard": False})
+
+
+def test_a_model_that_disables_a_users_rule_loads_without_it():
+    lowtide.register_pass(lambda candidate, context: None, name="mine")
+    try:
+        data = pickle.dumps(lowtide.apply_passes(eager := network(), disable=["mine"], **ATEN))
+    finally:
+        lowtide.unregister("mine")
+    model = pickle.loads(data)
+    torch.testing.assert_close(model(X), eager(X))
+    with pytest.raises(ValueError, match="unknown pass 'mine'"):
+        lowtide.apply_passes(model, disable=["mine"])
+
+
+def test_accumulate_does_not_drop_a_budget_to_run_eagerly():
+    def loss(output, _):
+        torch._dynamo.graph_break()
+        return output.sum()
+
+    with pytest.warns(lowtide.LowtideWarning), pytest.raises(lowtide.BudgetError, match="cannot be kept"):
+        lowtide.accumulate(network(), loss, [(X, X)], budget="1GiB", executor="aten")
+
+
+@pytest.mark.parametrize("inner", ["module", "function", "optimizer"])
+def test_options_that_a_compiled_caller_replaces_are_named(inner):
+    model, options = network(), {"budget": "min", **ATEN}
+    optimizer, call = torch.optim.SGD(model.parameters()), lambda x: model(x)
+    if inner == "function":
+        call = lowtide.apply_passes(call, **options)
+    else:
+        lowtide.apply_passes(model if inner == "module" else optimizer, **options)
+    with pytest.warns(lowtide.LowtideWarning, match="compiled with budget='min' is called by other compiled code"):
+        lowtide.apply_passes(lambda: (call(X).sum().backward(), optimizer.step()), **ATEN)()
