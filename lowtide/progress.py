@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 
 DELAY = 3.0  # seconds before the line appears
 INTERVAL = 0.25  # seconds between redraws
@@ -96,6 +96,13 @@ def say(text: str) -> None:
         else:
             stream.write(data.decode(encoding))
             stream.flush()
+
+
+@contextmanager
+def without_closed_stderr() -> Iterator[None]:
+    """For torch's messages. Warnings and logs are dropped if there is no stderr, but raise if it is closed."""
+    with redirect_stderr(None) if getattr(sys.stderr, "closed", False) else nullcontext():
+        yield
 
 
 def _clock(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """The progress line appears on a terminal during long work, and nowhere else. No stderr can harm training."""
 
 import io
+import logging
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._dynamo.comptime import comptime
 
 import lowtide
 from lowtide import errors
@@ -108,6 +110,19 @@ def test_training_is_compiled_whatever_stderr_is(stream, monkeypatch, capsys):
         errors.warn_once("test", "in modèle.py")
     assert len(lowtide.explain(model).plans) == 1
     assert capsys.readouterr().out == ""
+
+
+def test_what_dynamo_logs_to_a_closed_stderr_is_dropped(monkeypatch):
+    def log(_):
+        logging.StreamHandler(closed()).handle(logging.makeLogRecord({"msg": "a graph break"}))
+
+    def double(x):
+        comptime(log)
+        return x * 2
+
+    monkeypatch.setattr(sys, "stderr", stream := closed())
+    assert lowtide.apply_passes(double, executor="aten", strict=True)(torch.ones(1)) == 2
+    assert sys.stderr is stream
 
 
 def test_what_stderr_cannot_encode_is_escaped(monkeypatch):

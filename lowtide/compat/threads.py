@@ -15,6 +15,7 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 
 from lowtide.compat.autograd import is_in_backward
+from lowtide.progress import without_closed_stderr
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -78,7 +79,7 @@ is_compiling: PerThread[bool] = PerThread()
 @contextmanager
 def compiling() -> Iterator[None]:
     """Take turns with every other compilation, as Dynamo does: tracers, patches and configs are shared."""
-    with process_lock, is_compiling.set_to(True), _collecting_seldom():
+    with process_lock, is_compiling.set_to(True), _collecting_seldom(), without_closed_stderr():
         yield
 
 
