@@ -21,9 +21,13 @@ _HIDDEN = -65504
 
 @register_rewrite
 def causal(graph: Graph, op: Op, context: Context) -> Replacement | None:
-    if (name := mask_name(op)) is None or not same_size(op.named["query"].shape[-2], op.named["key"].shape[-2]):
+    if (name := mask_name(op)) is None:
         return None
     mask, known = op.named[name], _causal_masks(graph)
+    # A mask that is broadcast over the queries or the keys looks causal on its one row or column.
+    lengths = op.named["key"].shape[-2], *mask.shape[-2:]
+    if mask.rank < 2 or not all(same_size(op.named["query"].shape[-2], length) for length in lengths):
+        return None
     if mask not in known:
         known[mask] = _is_causal(graph, mask)
     if not known[mask]:

@@ -48,6 +48,8 @@ OTHER = {
     "steps of two": lambda n: packed(torch.arange(n) * 2),
     "restarted positions": lambda n: packed(torch.cat([torch.arange(5), torch.arange(n - 5)])),
     "positions that overflow": lambda n: torch.ge(*(each.mul(9).to(torch.int8) for each in positions(n))),
+    "the first key, for all queries": lambda n: positions(n)[1][None] < 1,
+    "all keys, for each query": lambda n: positions(n)[0] >= 0,
     "a slope": lambda n: torch.where(torch.ge(*positions(n)), torch.sub(*positions(n)) / 8, -torch.inf),
 }
 
