@@ -260,3 +260,45 @@ def test_an_error_of_the_users_does_not_end_compilation():
     with pytest.raises(KeyError, match="mine"):
         made.step(fail=True)
     assert len(lowtide.explain(made).plans) == 1
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [
+        (partial(optim.AdamW, lr=1e-3), torch.float16),
+        (partial(optim.Adam, lr=1e-3, amsgrad=True, weight_decay=0.1), torch.bfloat16),
+        (partial(optim.Adagrad, lr=2**-10), torch.float16),
+    ],
+    ids=["AdamW", "Adam", "Adagrad"],
+)
+@pytest.mark.parametrize("executor", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_fused_update_of_16_bit_weights_rounds_once(optimizer, dtype, executor):
+    def updated(prepare):
+        torch.manual_seed(0)
+        weight = nn.Parameter((torch.randn(32, 32) / 8).to(dtype))
+        stepping = prepare(optimizer([weight], fused=True))
+        for _ in range(2):
+            weight.grad = (torch.randn(32, 32) / 1000).to(dtype)
+            stepping.step()
+        return [weight.detach(), *stepping.state[weight].values()]
+
+    for ours, eager in zip(updated(partial(compiled, executor=executor)), updated(lambda x: x), strict=True):
+        assert ours.dtype == eager.dtype
+        assert (ours != eager).float().mean() < 0.01  # float32's own rounding may tip a tie
+
+
+def test_fused_sgd_on_16_bit_weights_rounds_once():
+    """The reference is the float32 kernel, since the CPU's 16-bit one skips most elements on torch 2.13."""
+    narrow = nn.Parameter(torch.randn(32, 32).bfloat16())
+    wide = nn.Parameter(narrow.detach().float())
+    make = partial(optim.SGD, lr=0.01, momentum=0.9, nesterov=True, weight_decay=0.1, fused=True)
+    ours, reference = compiled(make([narrow])), make([wide])
+    for _ in range(2):
+        narrow.grad = torch.randn_like(narrow)
+        wide.grad = narrow.grad.float()
+        ours.step(), reference.step()
+        momenta = ours.state[narrow]["momentum_buffer"], reference.state[wide]["momentum_buffer"]
+        for stored, exact in ((narrow.detach(), wide.detach()), momenta):
+            assert stored.dtype is torch.bfloat16
+            assert (stored != exact.bfloat16()).float().mean() < 0.01
+            exact.copy_(stored)

@@ -55,6 +55,19 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
         target.copy_(source)
 
 
+def in_float32(tensors: list[Tensor | None]) -> list[Tensor | None]:
+    return [each.float() if each is not None and each.element_size() == 2 else each for each in tensors]
+
+
+def round_into(targets: list[Tensor | None], sources: list[Tensor | None], weights: list[Tensor]) -> None:
+    """Undo `in_float32`. SGD's first step has no momentum, and leaves the new one in its list."""
+    for at, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        if target is None and source is not None:
+            targets[at] = source.to(weights[at].dtype)
+        elif target is not None and source is not None and target.element_size() == 2:
+            target.copy_(source)
+
+
 def vector_norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None) -> Tensor:
     return torch.linalg.vector_norm(tensor, ord, dtype=dtype)
 

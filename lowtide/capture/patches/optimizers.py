@@ -31,6 +31,9 @@ from lowtide.compat.optimizers import stock
 
 _HOOKED = Optimizer.profile_hook_step(len).__code__
 _IN_GRAD_MODE = stock._use_grad_for_differentiable(len).__code__
+# The lists of tensors that torch's fused updates take.
+_GRADIENTS = ("grads", "d_p_list")
+_UPDATED = ("params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "momentum_buffer_list", "state_sums")
 
 
 @dataclass
@@ -106,11 +109,15 @@ def _watched_step(tx: Any, callee: Any, wrapper: Any, args: Arguments, kwargs: K
 def _stock_update(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
     """Trace a function such as `torch.optim.adam.adam` one parameter at a time, counting steps in float64.
 
-    Eager takes its bias corrections from a Python float. In float32, `1 - 0.999 ** step` keeps four digits.
+    Eager takes its bias corrections from a Python float. In float32, `1 - 0.999 ** step` keeps four digits. A fused
+    kernel works on 16-bit weights in float32, and rounds only what it stores.
     """
     # RAdam and ASGD branch on a tensor, but their capturable forms use `where` instead.
     choices = {"foreach": False, "fused": False, "capturable": function.__name__ in ("radam", "asgd")}
     call = inspect.signature(function).bind(*args, **kwargs)
+    is_fused = "fused" in call.arguments and bool(call.arguments["fused"].as_python_constant())
+    narrow = {name: call.arguments[name] for name in (*_GRADIENTS, *_UPDATED) if is_fused and name in call.arguments}
+    call.arguments.update({name: inline(tx, stand_ins.in_float32, [tensors], {}) for name, tensors in narrow.items()})
     for name in choices.keys() & call.signature.parameters.keys():
         call.arguments[name] = ConstantVariable.create(choices[name])
     if (steps := call.arguments.get("state_steps")) is not None:
@@ -118,4 +125,6 @@ def _stock_update(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> 
     result = inline(tx, function, list(call.args), call.kwargs)
     if steps is not None:
         inline(tx, stand_ins.copy_each, [steps, wide], {})
+    for name in (name for name in _UPDATED if name in narrow):
+        inline(tx, stand_ins.round_into, [narrow[name], call.arguments[name], narrow["params"]], {})
     return result
