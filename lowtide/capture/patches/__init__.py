@@ -16,6 +16,7 @@ from lowtide.capture.patches import (  # noqa: F401
     lapses,
     lazy_outputs,
     logs,
+    masks,
     module_calls,
     namespaces,
     notices,

@@ -88,8 +88,19 @@ def _finish_graph(finish: Any, output: Any, tx: Any, results: list[Any], root: A
 
 
 def _is_spent(output: Any, result: Any) -> bool:
-    """Whether a traced backward has already consumed part of the autograd graph behind `result`."""
+    """Whether a traced backward has consumed part of the autograd graph behind `result`, or an update spoiled it."""
     if not isinstance(result, TensorVariable) or not output.autograd_grad_consumed_grad_fns:
         return False
     value = result.as_proxy().node.meta["example_value"]
-    return bool(collect_reachable_grad_fns([(value, None)]) & output.autograd_grad_consumed_grad_fns)
+    nodes = collect_reachable_grad_fns([(value, None)])
+    return not nodes.isdisjoint(output.autograd_grad_consumed_grad_fns) or any(map(_saved_a_changed_tensor, nodes))
+
+
+def _saved_a_changed_tensor(node: Any) -> bool:
+    try:
+        for name in dir(node):
+            if name.startswith("_saved_") or name == "saved_tensors":
+                getattr(node, name)
+    except RuntimeError:  # autograd checks the version as it unpacks
+        return True
+    return False
