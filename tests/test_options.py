@@ -65,6 +65,20 @@ def test_a_pickled_module_offloads_a_compiled_optimizer():
     assert is_on_the_host(optimizer)
 
 
+def test_an_optimizer_may_be_chosen_in_the_middle_of_its_step():
+    class Evaluating(torch.optim.Adam):
+        def step(self, closure):
+            closure()
+            super().step()
+
+    torch.optim.Adam(network().parameters())  # from now on its `step` runs hooks too
+    model = network()
+    optimizer, call = Evaluating(model.parameters()), TARGETS["function"](model)
+    for _ in range(2):
+        optimizer.step(lambda: call(X).sum().backward())
+    assert is_on_the_host(optimizer)
+
+
 def test_loaded_state_is_offloaded_before_the_first_forward():
     train(model := network(), earlier := torch.optim.Adam(model.parameters()))
     checkpoint = copy.deepcopy(earlier.state_dict())

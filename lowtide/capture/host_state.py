@@ -65,7 +65,8 @@ class EagerMoves:
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
         if self.before is None:
             self.moved.append(None if self.moved else _bring(optimizer))
-        elif (moved := self.before.moved.pop()) is not None:
+        # The stack is empty if the hooks were added during this step.
+        elif self.before.moved and (moved := self.before.moved.pop()) is not None:
             _take_back(optimizer, moved)
 
 
