@@ -1,11 +1,15 @@
 """Graphs and steps on several devices, or on devices that the tests' machine lacks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lowtide.cost.estimate import Model
 from lowtide.graph.ir import Graph, Value, call
 from lowtide.measure.state import SavedState
+from lowtide.runtime.ledger import Ledger
 from lowtide.target import devices
 from lowtide.target.gpus import H100
 
@@ -46,6 +50,19 @@ def test_the_fullest_card_need_not_hold_the_most_inputs():
     small, large = tensor(1, "cuda:0"), tensor(4, "cuda:1")
     wide = call(aten.repeat.default, small, [8], result=tensor(8, "cuda:0"))
     assert Model("aten", {}).estimate(Graph((small, large), (wide,), (wide.result,))).peak == 9 * MIB
+
+
+def test_a_budget_goes_by_the_most_crowded_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda card: (9 * MIB, 7 * MIB)[card.index])
+    with FakeTensorMode():
+        inputs = [torch.empty(mib * MIB // 4, device=f"cuda:{index}") for index, mib in enumerate((8, 2))]
+    assert Ledger(None)._beside_inputs(inputs[0].device, inputs, has_data=True) == 5 * MIB
+
+
+def test_no_room_is_kept_on_a_card_for_gradients_that_stay_on_the_host():
+    shard = torch.nn.Parameter(torch.empty(MIB // 4))
+    sharded = SimpleNamespace(shards=lambda: [shard], buffer_bytes=0)
+    assert [Ledger(None)._reserve_for(sharded, torch.device(kind)) for kind in ("cpu", "cuda:0")] == [MIB, 0]
 
 
 def test_a_saved_state_restores_any_accelerators_generator(monkeypatch):

@@ -60,7 +60,7 @@ class Ledger:
         if not isinstance(budget, int):
             budget = usable_bytes(device, in_use.total, has_data=is_real)
         self.budget = min(budget, self.budget or budget)
-        own = sum(storages_in(tensor for tensor in tensors if tensor.device == device).values())
+        own = in_use.total - self._beside_inputs(device, tensors, has_data=is_real)
         weights = [tensor for tensor in tensors if isinstance(tensor, nn.Parameter) and tensor.requires_grad]
         trained = storages_in(weights) if fitting.has_backward and not fitting.sharded.share else {}
         gap = 0 if self._expected is None else max(0, in_use.passing - self._expected)
@@ -79,6 +79,12 @@ class Ledger:
         self._entries.append(entry)
         self._expected = in_use.passing + int(fitting.need(runner, sizes).saved)
         return runner
+
+    def _beside_inputs(self, device: torch.device, inputs: Sequence[Tensor], *, has_data: bool) -> int:
+        """The bytes that other things take. A graph on several cards must fit on the one where they take the most."""
+        cards = {device, *(each.device for each in inputs if each.device.type == device.type)}
+        own = {card: sum(storages_in(each for each in inputs if each.device == card).values()) for card in cards}
+        return max(self.held.on(card, has_data=has_data).total - own[card] for card in cards)
 
     def _reserve_for(self, sharded: Sharded, device: torch.device) -> int:
         """The bytes that FSDP2 will take during backward: its buffers, and this rank's part of the gradients."""
