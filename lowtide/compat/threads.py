@@ -42,9 +42,13 @@ def with_callers_settings(function: Callable[P, T]) -> Callable[P, T]:
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         if _has_callers_settings.get() or not (_is_autograds_thread() and torch._C._is_key_in_tls("context")):
             return function(*args, **kwargs)
-        context = torch._C._get_obj_in_tls("context").copy()
+        callers = torch._C._get_obj_in_tls("context")
+        context = callers.copy()
         context.run(_has_callers_settings.set, True)
-        return context.run(function, *args, **kwargs)
+        try:
+            return context.run(function, *args, **kwargs)
+        finally:
+            torch._C._stash_obj_in_tls("context", callers)  # tracing runs a backward, whose end removes it
 
     return run
 
