@@ -80,6 +80,23 @@ def test_offloaded_state_with_the_parts_outside():
     assert {"offload", "parts"} <= fired(report)
 
 
+@changed_policy(smallest_stashed=64)
+def test_gradients_that_are_awaited_while_the_last_part_is_offloaded():
+    """The last part's backward moves past the cut, and its transfers out must end before that."""
+    eager = Decoder(3)
+    model = lowtide.apply_passes(
+        copy.deepcopy(eager), offload="activations", executor="aten", budget="min", strict=True
+    )
+    batch = text(SAMPLES, LENGTH)
+    with forcing_parts(4):
+        for each in (model, eager):
+            for weight in each.parameters():
+                weight.register_hook(lambda gradient: None)
+            each(*batch).backward()
+        assert {"offload", "parts"} <= fired(lowtide.explain(model, *batch))
+    torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, eager)))
+
+
 def test_an_unknown_kind_is_an_error():
     with pytest.raises(ValueError, match="'optimizer', 'activations'"):
         lowtide.apply_passes(Decoder(), offload=["optimizer", "weights"])

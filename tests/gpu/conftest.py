@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
             if _is_an_offloading_case(item):
                 item.add_marker(pytest.mark.races)
+                if item.callspec.params["executor"] == "aten":
+                    item.add_marker(pytest.mark.brief)
 
 
 def _is_an_offloading_case(item):

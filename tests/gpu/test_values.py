@@ -19,7 +19,10 @@ pytestmark = pytest.mark.values
 
 def assert_same_as_eager(case, scale=1, **options):
     step = compiled(case, scale, **options)
-    assert_same(step.results(), *eager_and_float64_results(case, "cuda", scale))
+    results = step.results()
+    if "offload" in case.options:
+        results |= {name: x.cuda() for name, x in results.items() if name.startswith("optimizer") and x.dim()}
+    assert_same(results, *eager_and_float64_results(case, "cuda", scale))
     return report_of(step)
 
 
