@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lowtide
 from lowtide import errors
+from lowtide.capture import torchscript
 from lowtide.execute.homes import is_home
 
 ATEN = {"executor": "aten", "strict": True}
@@ -26,6 +27,11 @@ def no_warning_is_spent(monkeypatch):
 
 def network():
     return nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh())
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.sin() if bool(x.sum() > 0) else x
 
 
 def train(call, optimizer, steps=2):
@@ -169,3 +175,25 @@ def test_options_that_a_compiled_caller_replaces_are_named(inner):
         lowtide.apply_passes(model if inner == "module" else optimizer, **options)
     with pytest.warns(lowtide.LowtideWarning, match="compiled with budget='min' is called by other compiled code"):
         lowtide.apply_passes(lambda: (call(X).sum().backward(), optimizer.step()), **ATEN)()
+
+
+def test_a_script_that_cannot_be_traced_says_so():
+    script = torch.jit.script(Branching())
+    with pytest.warns(lowtide.LowtideWarning, match="runs unrewritten"):
+        lowtide.apply_passes(script, **ATEN)(X)
+    with pytest.raises(lowtide.BudgetError, match="cannot be kept"):
+        lowtide.apply_passes(script, budget="1GiB", **ATEN)(X)
+
+
+@pytest.mark.filterwarnings("error::lowtide.LowtideWarning")
+def test_a_script_keeps_its_own_error_under_a_budget():
+    model = lowtide.apply_passes(torch.jit.script(network()), budget="1GiB", **ATEN)
+    model(X)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        model(X.T)
+
+
+def test_strict_raises_if_a_script_fails_only_as_it_is_traced(monkeypatch):
+    monkeypatch.setattr(torchscript, "record_calls", None)
+    with pytest.raises(lowtide.LowtideError, match="tracing a script failed"):
+        lowtide.apply_passes(torch.jit.script(network()), **ATEN)(X)

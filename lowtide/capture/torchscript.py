@@ -18,12 +18,14 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from lowtide.capture.dynamo import compile_callable
+from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.overrides import is_running_eagerly
 from lowtide.capture.record_calls import UntraceableError, record_calls
 from lowtide.compat import torchscript
 from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
+from lowtide.errors import survive
 from lowtide.options import Options
-from lowtide.remarks import Refusal, note_refusal
+from lowtide.remarks import Refusal
 
 MOST_TRACES = 32
 
@@ -94,7 +96,7 @@ class _Traces:
     def __init__(self, script: ScriptModule, options: Options) -> None:
         self.script, self.options = script, options
         self.attributes = torchscript.attributes(script)
-        self.known: dict[Hashable, _Trace | Refusal] = {}
+        self.known: dict[Hashable, _Trace | Refusal | Exception] = {}
 
     @torch.compiler.disable
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -102,7 +104,9 @@ class _Traces:
             return self._interpret(args, kwargs)
         call = _Call((args, kwargs, [attribute.get() for attribute in self.attributes]))
         if torchscript.has_hooks(self.script):
-            trace: _Trace | Refusal = _refusal("it has hooks", "register them on what apply_passes returned")
+            trace: _Trace | Refusal | Exception = _refusal(
+                "it has hooks", "register them on what apply_passes returned"
+            )
         elif call.key in self.known:
             trace = self.known[call.key]
         elif len(self.known) >= MOST_TRACES:
@@ -111,19 +115,23 @@ class _Traces:
         else:
             trace = self.known[call.key] = self._trace_or_refuse(call)
         if isinstance(trace, Refusal):
-            note_refusal(trace)
+            fall_back(trace, self.options)
             return self.script(*args, **kwargs)
+        if isinstance(trace, Exception):
+            result = self.script(*args, **kwargs)  # if the fault is the module's, this raises it in its own words
+            reason = survive(trace, "tracing a script", "It runs unrewritten", strict=self.options.strict)
+            fall_back(_refusal(reason), self.options, has_warned=True)
+            return result
         return trace(call.tensors)
 
-    def _trace_or_refuse(self, call: _Call) -> _Trace | Refusal:
+    def _trace_or_refuse(self, call: _Call) -> _Trace | Refusal | Exception:
         try:
             return self._trace(call)
         except UntraceableError as obstacle:
             hint = "apply passes to the Python module, where only that part is left out"
             return _refusal(str(obstacle), hint, _source(obstacle.__cause__))
         except Exception as error:
-            # Most often the module's own error for these inputs, which running it raises in its own words.
-            return _refusal(f"tracing raised {type(error).__name__}: {str(error).strip().splitlines()[-1]}")
+            return RuntimeError(str(error).strip().rpartition("\n")[2])  # the interpreter's traceback comes first
 
     def _trace(self, call: _Call) -> _Trace:
         for kind in torchscript.node_kinds(self.script) & _UNSEEN_BY_A_TRACE.keys():
