@@ -23,7 +23,7 @@ def saved_behind(tensors: Iterable[Tensor], seen: set[int]) -> Iterator[Tensor]:
 
 def _saved_by(node: Any) -> Iterator[Tensor]:
     """They are not unpacked, which would run a checkpoint again."""
-    for name in _slots(type(node)):
+    for name in _slots(node.__class__):
         with suppress(RuntimeError):  # a backward has freed them
             slot = getattr(node, name)
             packed = (each.data for each in (slot if isinstance(slot, tuple) else (slot,)) if each is not None)

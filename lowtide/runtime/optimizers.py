@@ -58,7 +58,7 @@ def _has_own_state(optimizer: Optimizer) -> bool:
     return {"state", "param_groups"} <= vars(optimizer).keys() and type(optimizer).__hash__ is not None
 
 
-def _subclasses(base: type) -> list[type]:
+def _subclasses(base: type[Optimizer]) -> list[type[Optimizer]]:
     return [base, *(each for child in base.__subclasses__() for each in _subclasses(child))]
 
 
