@@ -22,6 +22,7 @@ from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.overrides import is_running_eagerly
 from lowtide.capture.record_calls import UntraceableError, record_calls
 from lowtide.compat import torchscript
+from lowtide.compat.autocast import autocast_types
 from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
 from lowtide.errors import survive
 from lowtide.options import Options
@@ -40,7 +41,6 @@ _UNSEEN_BY_A_TRACE = {
     "aten::manual_seed": "it seeds the random generator",
 }
 _PLAIN = (bool, int, float, complex, str, torch.device, torch.dtype, type(None))
-_DEVICE_TYPES = ("cpu", "cuda")
 
 
 def compile_script_module(module: ScriptModule | CompiledScriptModule, options: Options) -> nn.Module:
@@ -85,7 +85,7 @@ class _Trace:
 
     def __call__(self, tensors: list[Tensor]) -> Any:
         with ExitStack() as stack:
-            for device_type in filter(torch.is_autocast_enabled, _DEVICE_TYPES):
+            for device_type in autocast_types():
                 stack.enter_context(torch.autocast(device_type, enabled=False))  # its casts are in the trace
             results = iter(self.run(*tensors))
         leaves, structure = self.output
@@ -181,8 +181,7 @@ class _Call:
         self.leaves, self.structure = tree_flatten(nest)
         self.tensors = list({id(leaf): leaf for leaf in self.leaves if isinstance(leaf, Tensor)}.values())
         self._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
-        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in _DEVICE_TYPES]
-        modes = torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
+        modes = torch.is_grad_enabled(), torch.get_default_dtype(), *autocast_types().items()
         self.key = str(self.structure), modes, *map(self._key, self.leaves)
 
     def _key(self, leaf: Any) -> Hashable:

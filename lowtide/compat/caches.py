@@ -16,6 +16,7 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental import _config as shapes_config
 
+from lowtide.compat.autocast import autocast_types
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
 
 
@@ -58,16 +59,11 @@ def write_atomically(path: Path, data: bytes) -> None:
 def torch_settings() -> tuple[Any, ...]:
     """The build of torch, and the switches that change what a call is traced into or how it is planned."""
     backends, matmul = torch.backends, torch.backends.cuda.matmul
-    autocast = {
-        kind: torch.get_autocast_dtype(kind)
-        for kind in torch._C._autocast_supported_devices()
-        if torch.is_autocast_enabled(kind)
-    }
     return (
         (str(torch.__version__), torch.version.git_version, torch.compiler.config.cache_key_tag),
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
         (torch.autograd.forward_ad._current_level, torch._C._functorch.maybe_current_level()),
-        (torch.get_default_dtype(), torch.get_default_device(), autocast, torch.is_autocast_cache_enabled()),
+        (torch.get_default_dtype(), torch.get_default_device(), autocast_types(), torch.is_autocast_cache_enabled()),
         (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         (torch.get_num_threads(), backends.cpu.get_cpu_capability(), torch._C._get_mkldnn_enabled()),
         (backends.cudnn.enabled, backends.cudnn.benchmark, backends.cudnn.deterministic),

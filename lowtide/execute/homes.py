@@ -48,7 +48,7 @@ def drop_pages(home: Tensor) -> None:
     _advise(home, "MADV_DONTNEED")
 
 
-def _file(nbytes: int, *, lasts: bool) -> UntypedStorage:
+def _file(nbytes: int, *, lasts: bool) -> Any:
     with tempfile.NamedTemporaryFile(prefix="lowtide-state-" if lasts else "lowtide-activation-") as file:
         file.truncate(nbytes)
         if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a signal later
