@@ -165,12 +165,6 @@ def test_backward_sees_a_buffer_as_forward_read_it(executor):
     assert_same_as_eager(Drifting(), torch.randn(4, 3), executor=executor)
 
 
-def test_create_graph_says_to_wrap_the_whole_function(data):
-    model = lowtide.apply_passes(Net(), executor="aten")
-    with pytest.raises(RuntimeError, match="Wrap the whole function"):
-        torch.autograd.grad(model(*data), model.parameters(), create_graph=True)
-
-
 class Clipped(torch.autograd.Function):
     """Its backward is not linear, so no scale may be moved through it."""
 

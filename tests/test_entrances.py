@@ -99,7 +99,9 @@ def test_parts_can_be_left_alone():
     assert [name for name, part in model.named_modules() if "forward" in vars(part)] == [""]
 
 
-def test_a_second_derivative_through_a_part_is_eagers():
+def test_a_second_derivative_through_a_part_is_eagers(monkeypatch):
+    monkeypatch.setattr(lowtide.errors, "_warned", set())
+
     def penalised(model, x):
         torch.manual_seed(1)
         (slope,) = torch.autograd.grad((score := model["critic"](x)).square().sum(), x, create_graph=True)

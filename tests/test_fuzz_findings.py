@@ -37,7 +37,7 @@ def test_a_second_derivative_through_a_custom_function():
 
     x = torch.randn(5, requires_grad=True)
     torch.testing.assert_close(curvature(x), 6 * x + 2)
-    assert "custom autograd.Function" in lowtide.explain(curvature, x).refusals[0].reason
+    assert not [each for each in lowtide.explain(curvature, x).refusals if each.rule == "capture"]
 
 
 def test_the_loss_after_a_recurrent_layer_is_sharded():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -20,23 +20,24 @@ from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
 from lowtide.capture.outside.heads import compile_before_head
 from lowtide.capture.overrides import in_effect
-from lowtide.capture.repeatable import repeatable
+from lowtide.capture.repeatable import recipe_for
 from lowtide.capture.scalars import compile_around_scalars
-from lowtide.capture.second_order import require_exact_second_order
 from lowtide.capture.traces import Trace, cached_trace
+from lowtide.capture.writes import OVERLAP, hiding_data_writes, unless_inputs_overlap
 from lowtide.compat.aot import DYNAMO_SIGNALS, Convention, Prepared, flatten_list_inputs, stock_inductor
 from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
+from lowtide.compat.functions import let_backwards_be_differentiated
 from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive
 from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
+from lowtide.execute.signals import hold_signals
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
-from lowtide.graph.ir import Graph
 from lowtide.graph.ops import Family, info_of
 from lowtide.options import Options
 from lowtide.patching import install_patches
@@ -49,6 +50,7 @@ from lowtide.rewrites.decompositions.statistics import with_wide_statistics
 from lowtide.runtime.autograd import Differentiable
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.program import Program
+from lowtide.runtime.repeat import Recipe
 from lowtide.search.preflight import check_traced_ops
 
 
@@ -77,11 +79,11 @@ class Backend:
         private_folder()  # before Inductor loads anything
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
+        let_backwards_be_differentiated(module)
         compiler = partial(compile_around_scalars, compile_tensors=self._compile_tensors)
         return Transaction(compile_before_head(module, inputs, in_effect(self.options), compiler))
 
     def _compile_tensors(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        require_exact_second_order(module)
         options = runnable_here(in_effect(self.options), module)
         try:
             with progress("lowtide: tracing"):
@@ -91,7 +93,10 @@ class Backend:
         except _Obstacle as obstacle:
             reason, writes = obstacle.args
             announce = partial(fall_back, Refusal("capture", reason, hint="that graph runs unrewritten"), options)
-            run = partial(stock_inductor, module, inputs) if options.executor == "inductor" else lambda: module.forward
+            # Inductor's backward has no second derivative, and does not stop at a returned activation.
+            is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+            is_generated = options.executor == "inductor" and not is_trained
+            run = partial(stock_inductor, module, inputs) if is_generated else lambda: module.forward
         except Exception as error:
             why = Refusal("capture", survive(error, "capture", "The graph runs eagerly", strict=options.strict))
             announce, run, writes = partial(fall_back, why, options, has_warned=True), lambda: module.forward, True
@@ -104,13 +109,20 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     trace = cached_trace(prepared, options.executor, partial(_trace, prepared, options.executor == "inductor"))
     convention, graph, returns = trace.convention, trace.joint.graph, trace.convention.graph_returns
     refusals = [*(breaks := _graph_breaks(module)), *attached_refusals(module.graph)]
-    callers = callers_of_next_graph()
-    program = Program(trace.joint, returns, options, refusals, InEager(module), callers, has_break=bool(breaks))
-    run = _undoing_draws(_callable(program, prepared, convention), graph)
-    if returns is None or convention.merges_inputs:
-        return run
-    written = convention.parts.owners([at for at, value in enumerate(graph.inputs) if value in graph.written])
-    return repeatable(run, program.in_eager, {index - len(prepared.lifted) for index in written})
+    callers, in_eager = callers_of_next_graph(), InEager(module, prepared.lifted)
+    program = Program(trace.joint, returns, options, refusals, in_eager, callers, has_break=bool(breaks))
+    # Every op with effects counts, since a custom op may draw without saying so.
+    drawing = {value.device for op in graph.ops if op.is_ordered and op.target is not CUT for value in op.values}
+    if returns is None:
+        run = _without_autograd(program, prepared, convention)
+    else:
+        run = _with_autograd(program, prepared, recipe_for(in_eager, convention, graph, drawing))
+    run = _undoing_draws(run, drawing)
+    if convention.writes_inputs:
+        as_written = _as_written if has_watched_errors(module) else module.forward
+        instead = _refused(as_written, partial(fall_back, OVERLAP, options), writes=True)
+        run = unless_inputs_overlap(run, instead, prepared, convention)
+    return torch.compiler.disable(run)
 
 
 def _trace(prepared: Prepared, generates: bool) -> Trace:
@@ -119,6 +131,8 @@ def _trace(prepared: Prepared, generates: bool) -> Trace:
         module, convention = traced.module, traced.convention
         if traced.obstacle:
             raise _Obstacle(traced.obstacle, convention.writes_inputs)
+        if convention.merges_inputs and convention.needs_autograd:
+            raise _Obstacle("a graph that needs a backward writes to inputs that overlap", True)
         copy_forward_origins(module)
         returns = convention.graph_returns
         reads = eager_reads(module, returns) if returns else None
@@ -140,34 +154,34 @@ def _for_generated_code() -> dict[Any, Callable[..., Any]]:
     return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions()))) | MENDED
 
 
-def _callable(program: Program, prepared: Prepared, convention: Convention) -> Callable[..., Any]:
-    unwrap, parts = prepared.unwrapper(convention), convention.parts
+def _without_autograd(program: Program, prepared: Prepared, convention: Convention) -> Callable[..., Any]:
+    unwrap = prepared.unwrapper(convention)
 
-    def without_autograd(args: list[Any]) -> list[Any]:
+    def forward(args: list[Any]) -> list[Any]:
         _, run = program.prepare(args, inputs := unwrap(args))
         args.clear()
-        return parts.outputs(run.runner.forward(inputs, run.sizes))
+        return convention.parts.outputs(run.runner.forward(inputs, run.sizes))
 
-    if program.returns is None:
-        return prepared.wrap(convention, without_autograd, [])
-    differentiable = Differentiable(program, convention, unwrap)
+    wrapped = prepared.wrap(convention, forward, [])
+    return wrapped if convention.merges_inputs else hiding_data_writes(wrapped, prepared, convention)
+
+
+def _with_autograd(program: Program, prepared: Prepared, recipe: Recipe) -> Callable[..., Any]:
+    convention = recipe.convention
+    graph = Differentiable(program, recipe, prepared.unwrapper(convention))
     # Detach the inputs that get no gradient. Otherwise autograd would go on into the ops that made them.
-    floating = parts.owners([at for at, value in enumerate(program.joint.graph.inputs) if value.is_floating])
-    return prepared.wrap(convention, differentiable, sorted(set(floating).difference(differentiable.trained)))
+    floating = graph.parts.owners([at for at, value in enumerate(program.joint.graph.inputs) if value.is_floating])
+    return partial(graph.call_through, prepared.wrap(convention, graph, sorted({*floating} - {*graph.trained})))
 
 
-def _undoing_draws(run: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    """Restore the generators if `run` fails, because its code may run again and must draw the same numbers.
-
-    Every op with effects counts, since a custom op may draw without saying so.
-    """
-    devices = {value.device for op in graph.ops if op.is_ordered and op.target is not CUT for value in op.values}
+def _undoing_draws(run: Callable[..., Any], devices: Collection[torch.device]) -> Callable[..., Any]:
+    """Restore the generators if `run` fails, because its code may run again and must draw the same numbers."""
 
     def undoing(*args: Any) -> Any:
         with restoring_generators_on_failure(devices):
             return run(*args)
 
-    return torch.compiler.disable(undoing) if devices else run
+    return undoing if devices else run
 
 
 def _draws(module: fx.GraphModule) -> bool:
@@ -188,6 +202,8 @@ def _graph_breaks(module: fx.GraphModule) -> list[Refusal]:
 def _refused(run: Callable[..., Any], announce: Callable[[], None], *, writes: bool) -> Callable[..., Any]:
     def refused(*args: Any) -> Any:
         announce()
+        if writes and run is not _as_written:
+            hold_signals()
         try:
             with restoring_generators_on_failure({arg.device for arg in args if isinstance(arg, Tensor)}):
                 return run(*args)

@@ -16,7 +16,6 @@ from lowtide.capture.fallbacks import Fallbacks, fall_back
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import tracing_backward
 from lowtide.capture.patches.distributions import prepare_torch_for_compiling
-from lowtide.capture.second_order import REASON, SecondOrderError
 from lowtide.compat.dynamo import (
     TRACING_ERRORS,
     failed_before_running,
@@ -59,11 +58,6 @@ def supervised(
             with tracing_backward(fallbacks):
                 result = compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
-            cause = getattr(error, "inner_exception", None)
-            if not whole and isinstance(cause, SecondOrderError) and cause.code is entry:
-                why = Refusal("capture", REASON, hint="write it with plain operators")
-                compiled = _eagerly(function, partial(fall_back, why, options))  # nothing has run yet
-                return compiled(*args, **kwargs)
             if whole or not failed_before_running(error, patching.__file__):
                 raise
             failure = error

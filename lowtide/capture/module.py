@@ -19,7 +19,6 @@ from lowtide.capture.light_calls import why_light
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import is_in_our_call
 from lowtide.capture.patches.copies import BoundToModule, adopted_caller, shares_hooks
-from lowtide.capture.repeatable import is_repeatable
 from lowtide.capture.repeated_hooks import without_repeated_hooks
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
 from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
@@ -180,8 +179,7 @@ class InnerForward(CompiledForward):
             return clone.forward(*args, **kwargs)
         if _belongs_to_the_caller(self.module):
             return self._as_written()(*args, **kwargs)
-        with is_repeatable.set_to(True):
-            return self._run(args, kwargs)
+        return self._run(args, kwargs)
 
 
 @torch.compiler.disable

@@ -15,6 +15,7 @@ from lowtide.capture.function import compile_function
 from lowtide.capture.offloading import offload_if_chosen, offload_state_of
 from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
+from lowtide.execute.signals import hold_signals, releasing_signals
 from lowtide.options import Options
 from lowtide.remarks import Edit, Refusal
 from lowtide.runtime.optimizers import weights_of
@@ -46,10 +47,12 @@ class CompiledStep(SchedulerAware):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         note_step(self.optimizer)
         call = self.optimizer, self.replaced, args, kwargs
+        if torch.compiler.is_dynamo_compiling():
+            return _step(*call)
         # GradScaler sets `found_inf` on a fused optimizer, for the fused kernel to read. That kernel makes no
         # temporary, so run it as it is.
-        if torch.compiler.is_dynamo_compiling() or hasattr(self.optimizer, "found_inf"):
-            return _step(*call)
+        if hasattr(self.optimizer, "found_inf"):
+            return _step_as_written(*call)
         offload_if_chosen(self.optimizer)
         if (refusal := self._refusal) is None:
             try:
@@ -59,7 +62,7 @@ class CompiledStep(SchedulerAware):
                 hint = Edit("an update is traced unless it branches on a tensor; torch.where selects without a branch")
                 refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
         fall_back(refusal, self.options)
-        result = _step(*call)
+        result = _step_as_written(*call)
         # Remember the refusal only once the eager step has worked, since a bug in the user's code also stops a trace.
         self._refusal: Refusal | None = refusal
         return result
@@ -93,3 +96,10 @@ class CompiledStep(SchedulerAware):
 
 def _step(optimizer: Optimizer, replaced: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
     return type(optimizer).step(optimizer, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
+
+
+def _step_as_written(optimizer: Optimizer, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
+    with releasing_signals():
+        if not any(map(callable, (*args, *kwargs.values()))):  # a closure may take any time
+            hold_signals()
+        return _step(optimizer, replaced, args, kwargs)

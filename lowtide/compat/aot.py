@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from unittest import mock
 
@@ -25,6 +26,7 @@ from torch._functorch.aot_autograd import create_aot_state, prepare_aot_module_s
 from torch._library.simple_registry import singleton
 from torch._ops import OpOverloadPacket
 from torch.fx.node import _side_effectful_functions
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lowtide.compat.inductor import inductor_settings
@@ -73,13 +75,26 @@ class Convention:
         """In terms of the joint graph, which has no subclasses. None if it needs no backward."""
         return self.parts.of_graph(self.returns) if self.needs_autograd else None
 
-    @property
+    @cached_property
     def returns(self) -> Returns:
         return _returns(self._metadata)
 
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The positions of the inputs that the graph changes."""
+        inputs = enumerate(self._metadata.input_info)
+        return frozenset(at for at, info in inputs if info.mutates_data or info.mutates_metadata)
+
     @property
     def writes_inputs(self) -> bool:
-        return any(info.mutates_data or info.mutates_metadata for info in self._metadata.input_info)
+        return bool(self.written)
+
+    def results(self, args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The tensors that the caller has for each of `returns`, once Dynamo's graph has given `outputs`."""
+        pairs = zip(self._metadata.output_info, outputs, strict=True)
+        first_views = [x for info, x in pairs if info.output_type is OutputType.alias_of_intermediate_save_as_output]
+        mutated = [args[index] for index in self._metadata.mutated_inp_runtime_indices]
+        return [*mutated, *outputs, *(view._base for view in first_views)]
 
     @property
     def merges_inputs(self) -> bool:
@@ -241,6 +256,12 @@ def _returns(metadata: Any) -> Returns:
 def _has_tangent(info: Any) -> bool:
     differentiable = getattr(info, "requires_grad_for_backward", info.requires_grad)
     return info.output_type in _OWN_TENSOR and issubclass(info.raw_type, Tensor) and differentiable
+
+
+def with_lifted(module: fx.GraphModule, tensors: Sequence[Tensor]) -> Any:
+    """A context in which the module holds `tensors` in place of those that `Prepared` lifts from it."""
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    return _reparametrize_module(module, {name: tensor for (name, _), tensor in zip(named, tensors, strict=True)})
 
 
 def flatten_list_inputs(module: fx.GraphModule, inputs: Sequence[Any], compiler: Callable[..., Any]) -> Any:

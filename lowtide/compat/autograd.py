@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -54,6 +57,27 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
+def replace_saved_tensors(ctx: Any, make: Callable[[], Tensor | None]) -> None:
+    """Let go of them even if the graph is kept, and call `make` for each later. What a hook has packed stays."""
+    for saved in ctx._raw_saved_tensors:
+        if saved is not None and saved.unpack_hook is None and saved.data is not None:
+            saved.register_hooks(lambda _: None, lambda _: make())
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def view_again(view: Tensor) -> Tensor:
+    """The same view, with the history that its base has now."""
+    return view._view_func_unsafe(view._base)  # the check in `_view_func` would compute a lazy output
+
+
+def keeping_versions(tensors: Iterable[Tensor]) -> Any:
+    """Autograd does not notice the writes to them inside this context."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -98,6 +122,14 @@ def will_run(node: Any) -> bool:
         return False
 
 
+def is_wanted(node: Any) -> bool:
+    """Whether this backward has a use for a gradient that is sent to `node`."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # the leaf is an input of `autograd.grad`
+        return True
+
+
 def has_python_hooks(node: Any) -> bool:
     """Horovod, DeepSpeed and Megatron reduce gradients from hooks on the nodes that add to `.grad`.
 
@@ -108,6 +140,42 @@ def has_python_hooks(node: Any) -> bool:
             if len(handle.hooks_dict_ref()) > 1:
                 return True
     return False
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> dict[Any, list[tuple[Any, int]]]:
+    """Each with its edges."""
+    edges: dict[Any, list[tuple[Any, int]]] = {}
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in edges:
+            edges[node] = [edge for edge in node.next_functions if edge[0] is not None]
+            pending += (following for following, _ in edges[node])
+    return edges
+
+
+def nearest_before(tensors: Mapping[int, Tensor]) -> dict[int, list[int]]:
+    """For each, those of them that its gradient reaches first. They come before it in the result."""
+    numbers = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in tensors.items()}
+    edges, nearest = nodes_behind(tensors.values()), dict[Any, set[int]]()
+    for node in TopologicalSorter({node: [edge[0] for edge in own] for node, own in edges.items()}).static_order():
+        nearest[node] = set().union(*({numbers[edge]} if edge in numbers else nearest[edge[0]] for edge in edges[node]))
+    found = {index: sorted(nearest[tensor.grad_fn]) for index, tensor in tensors.items()}
+    return {index: found[index] for index in TopologicalSorter(found).static_order()}
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that made it, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def unpacks_with_a_hook(node: Any) -> bool:
+    found = (getattr(node, name) for name in _names_of_saved(type(node)))
+    return any(saved.unpack_hook for each in found for saved in (each if isinstance(each, tuple) else (each,)))
+
+
+@cache
+def _names_of_saved(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def without_autocast() -> Any:

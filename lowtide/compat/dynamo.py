@@ -6,14 +6,12 @@ import os
 import traceback
 from collections.abc import Callable
 from itertools import takewhile
-from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, eval_frame
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 # What a whole-graph compilation raises, before any of the code has run.
@@ -59,14 +57,6 @@ def graph_break_of(module: fx.GraphModule) -> tuple[str, str] | None:
         cause.reason.strip().partition("\n")[0].replace("step_unsupported", "the rest of the function runs eagerly")
     )
     return reason, f"{frame.filename}:{frame.lineno}" if frame else ""
-
-
-def is_custom_function(node: fx.Node) -> bool:
-    return getattr(node.target, "__name__", None) == "autograd_function_apply"
-
-
-def code_being_traced() -> CodeType:
-    return InstructionTranslator.current_tx().f_code
 
 
 def leave_frame_alone(function: Callable[..., Any]) -> None:

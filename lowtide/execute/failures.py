@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from lowtide.execute.codegen import Runnable
+from lowtide.execute.signals import hold_signals, releasing_signals
 from lowtide.graph.sizes import Sizes
 
 _NOTICE = (
@@ -30,6 +31,10 @@ class AsWrittenError(Exception):
 class Transaction(partial[Any]):
     """A compiled graph that has changed nothing when it raises, unless its error is final."""
 
+    def __call__(self, *args: Any) -> Any:
+        with releasing_signals():
+            return super().__call__(*args)
+
 
 class _Thread(threading.local):
     def __init__(self) -> None:
@@ -42,9 +47,13 @@ _thread = _Thread()
 
 
 def noting_partial_updates(run: Runnable, last_safe_line: int) -> Runnable:
-    """Wrap `run` so that an error after `last_safe_line`, where it may have written an input, says so and is final."""
+    """Wrap `run` so that an error after `last_safe_line`, where it may have written an input, says so and is final.
+
+    No signal's handler runs from its start on.
+    """
 
     def noting(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
+        hold_signals()
         try:
             results = run(inputs, sizes)
         except BaseException as error:
@@ -103,7 +112,7 @@ def set_gradient_aside(tensor: torch.Tensor) -> None:
 
 @contextmanager
 def restoring_generators_on_failure(devices: Iterable[torch.device]) -> Iterator[None]:
-    generators = [generator for generator in map(_default_generator, devices) if generator]
+    generators = generators_of(devices)
     copies = [generator.clone_state() for generator in generators]  # unlike `get_state`, this makes no tensor
     try:
         yield
@@ -111,6 +120,19 @@ def restoring_generators_on_failure(devices: Iterable[torch.device]) -> Iterator
         for generator, copy in () if is_final(error) else zip(generators, copies, strict=True):
             generator.set_state(copy.get_state())
         raise
+
+
+@contextmanager
+def generators_set_to(devices: Iterable[torch.device], states: Sequence[torch.Generator]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for generator, state in zip(generators_of(devices), states, strict=True):
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(state.get_state())
+        yield
+
+
+def generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    return [generator for generator in map(_default_generator, devices) if generator]
 
 
 def _default_generator(device: torch.device) -> torch.Generator | None:

@@ -4,26 +4,40 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.aot import Convention
-from lowtide.compat.autograd import can_be_called_early, graph_is_kept, is_view, without_autocast
+from lowtide.compat.autograd import (
+    can_be_called_early,
+    graph_is_kept,
+    is_view,
+    is_wanted,
+    replace_saved_tensors,
+    without_autocast,
+)
 from lowtide.compat.batching import is_batched, one_at_a_time
 from lowtide.compat.ddp import active_ddp
+from lowtide.compat.unwrapping import Plain
 from lowtide.graph.intrinsics import cut_of, eager_reads_of
 from lowtide.passes.backward.deliveries import order_of_arrival
 from lowtide.runtime.arrivals import Arrivals, are_awaited, baton, chained
 from lowtide.runtime.program import Program
+from lowtide.runtime.repeat import Recipe, Repeat
 from lowtide.runtime.saved import Saved
+from lowtide.runtime.taps import tapped
+
+# That of the call which is on its way through AOTAutograd's wrapper.
+_repeat: ContextVar[Repeat] = ContextVar("repeat")
 
 
 class Differentiable:
     """A program as its caller sees it. `unwrap` gives the graph's inputs from the caller's."""
 
-    def __init__(self, program: Program, convention: Convention, unwrap: Callable[[Sequence[Any]], list[Any]]) -> None:
+    def __init__(self, program: Program, recipe: Recipe, unwrap: Callable[[Sequence[Any]], list[Any]]) -> None:
+        self.recipe, convention = recipe, recipe.convention
         self.program, self.returns, self.parts, self.unwrap = program, convention.returns, convention.parts, unwrap
         self.trained = self.parts.owners(order_of_arrival(program.joint.graph))
         cut = cut_of(program.joint.graph)
@@ -35,6 +49,21 @@ class Differentiable:
         trained = [args[index] for index in self.trained]
         is_awaited = are_awaited(trained, is_sharded=bool(self.program.callers.sharded))
         return Lowtide.apply(self, chained(self.trained, trained) if is_awaited else None, *args)
+
+    def call_through(self, wrapper: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
+        """`wrapper` is AOTAutograd's around this object. It writes to the inputs, and takes the views among outputs."""
+        inputs = [*self.recipe.in_eager.lifted, *args]
+        with torch.enable_grad():
+            repeat = Repeat(self.recipe, inputs)
+        token = _repeat.set(repeat)
+        try:
+            outputs = wrapper(*args)
+        finally:
+            _repeat.reset(token)
+        if len(self.recipe.parents) < 2:
+            return outputs
+        with torch.enable_grad():  # the graph may have switched it off
+            return tapped(repeat, inputs, outputs)
 
     def steady(self, args: Sequence[Any]) -> frozenset[int]:
         """The graph's inputs that may count as saved. Under DDP no weight is updated between forward and backward."""
@@ -60,6 +89,10 @@ class Lowtide(torch.autograd.Function):
             step.copies_for(graph.program).share(saved, runner.halves.shared, inputs)
         ctx.set_materialize_grads(False)
         ctx.graph, ctx.runner, ctx.sizes, ctx.step = graph, runner, sizes, weakref.ref(step)
+        ctx.repeat = _repeat.get()
+        for index, position in runner.halves.offloaded.items():
+            if args[owner := graph.parts.owners([position])[0]] is inputs[position]:
+                ctx.repeat.use_home(owner, saved[index], inputs[position].device)
         ctx.chain_device = None if chain is None else chain.device
         ctx.tensor_positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         for index, output in enumerate(outputs):
@@ -80,16 +113,14 @@ class Lowtide(torch.autograd.Function):
         given = [gradients[index] for index in graph.returns.with_tangent]
         if all(tangent is None for tangent in given):
             return nothing
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "create_graph=True cannot differentiate through a module that lowtide compiled on its own. Wrap the "
-                "whole function instead, with the forward and every backward() or autograd.grad() in it: "
-                "lowtide.apply_passes(function)"
-            )
-        tangents = graph.parts.tangents(given)
-        graph.program.saw_tangents(frozenset(at for at, tangent in enumerate(tangents) if tangent is not None))
         if step := ctx.step():
             step.has_backward = True
+        if ctx.saved is None or ctx.repeat.is_needed:
+            return _through_a_repeat(ctx, gradients)
+        if not graph_is_kept():
+            ctx.repeat.release()
+        tangents = graph.parts.tangents(given)
+        graph.program.saw_tangents(frozenset(at for at, tangent in enumerate(tangents) if tangent is not None))
         saved, is_intact = ctx.saved.take(ctx), ctx.saved.is_intact
 
         def for_one_item(tangents: Sequence[Any]) -> Sequence[Any]:
@@ -104,6 +135,23 @@ class Lowtide(torch.autograd.Function):
         if ctx.chain_device is None:
             return None, None, *graph.parts.gradients(results)
         return None, baton(Arrivals(results, graph.parts), ctx.chain_device), *nothing[2:]
+
+
+def _through_a_repeat(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    """What the plan saved is freed first, so any later backward comes this way too."""
+    if ctx.saved is not None:
+        ctx.saved = None
+        replace_saved_tensors(ctx, lambda: None)
+    edges = ctx.next_functions[-len(ctx.tensor_positions) :]  # a chain's comes first
+    wanted = [at for at, (node, _) in zip(ctx.tensor_positions, edges, strict=True) if is_wanted(node)]
+    tangents = {at: gradients[at] for at in ctx.graph.returns.with_tangent if gradients[at] is not None}
+    found = ctx.repeat.for_inputs(tangents, wanted)
+    if not graph_is_kept():
+        ctx.repeat.release()
+    results = [found.get(at) for at in range(len(ctx.needs_input_grad) - 2)]
+    if ctx.chain_device is None:
+        return None, None, *results
+    return None, baton(Arrivals(results, Plain()), ctx.chain_device), *[None] * len(results)
 
 
 def _accumulators(ctx: Any) -> dict[int, Any]:

@@ -13,16 +13,18 @@ from torch import Tensor
 from torch.futures import Future
 from torch.optim import Optimizer
 
-from lowtide.compat.autograd import has_other_holders
+from lowtide.compat.autograd import function_of, has_other_holders, nodes_behind, unpacks_with_a_hook
 from lowtide.compat.ddp import watching_buckets, why_unwatchable
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, step_for, without_schedulers_wrapper
 from lowtide.execute.failures import note_partial_update
+from lowtide.execute.signals import hold_signals, release_signals
 from lowtide.policy import policy
 from lowtide.remarks import Refusal, Rewrite, note_refusal, note_rewrite
 from lowtide.runtime.optimizers import after_step
 from lowtide.runtime.steps import latest_step
 
 RULE = "schedule"
+_KNOWN_FUNCTIONS = ("lowtide.", "torch.nn.", "torch.distributed.")
 
 
 @torch.compiler.disable
@@ -32,10 +34,11 @@ def backward_and_update(loss: Tensor, optimizer: Optimizer) -> None:
     ddp = step.ddp() if step else None
     if not step or ddp is None or not ddp.require_backward_grad_sync:
         return loss.backward()
-    if reason := _why_not_in_parts(optimizer) or why_unwatchable(ddp):
+    if reason := _why_not_in_parts(optimizer) or _why_weights_are_read_late(loss) or why_unwatchable(ddp):
         note_refusal(Refusal(RULE, f"updates wait for the end of backward, since {reason}"))
         return loss.backward()
     updates = _Updates(optimizer)
+    hold_signals()  # until the step that follows has updated the other weights
     try:
         with watching_buckets(ddp, updates.on_bucket):
             loss.backward()
@@ -43,6 +46,7 @@ def backward_and_update(loss: Tensor, optimizer: Optimizer) -> None:
     except BaseException as error:
         if updates.updated:
             note_partial_update(error)
+        release_signals()
         raise
     return note_rewrite(Rewrite(RULE, "updates the weights of each of DDP's buckets once it is reduced"))
 
@@ -55,6 +59,16 @@ def _why_not_in_parts(optimizer: Optimizer) -> str | None:
     around = (getattr(own, "replaced", own), *hooks_before_step(optimizer), *hooks_after_step(optimizer))
     is_plain = all(each in (None, after_step) for each in around)
     return None if is_plain else "a hook or a wrapper on the optimizer's step may read the gradients"
+
+
+def _why_weights_are_read_late(loss: Tensor) -> str | None:
+    """Python that runs in backward can read any weight, also after that weight's last gradient."""
+    for node in nodes_behind([loss]):
+        if unpacks_with_a_hook(node):
+            return "a checkpoint or a saved-tensor hook between graphs may read any weight during backward"
+        if (function := function_of(node)) and not function.__module__.startswith(_KNOWN_FUNCTIONS):
+            return f"the backward of {function.__name__} runs between graphs, and may read any weight"
+    return None
 
 
 class _Updates:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from lowtide.compat.aot import with_lifted
 from lowtide.compat.caches import is_checkpoint
 from lowtide.compat.dataless import in_new_fake_mode
 from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
+from lowtide.compat.functions import is_custom_function
 from lowtide.compat.symbolic import expression_of, undisturbed
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.runtime.storages import storage_of
+
+# For some nodes, a function that gives what later nodes read in place of the result.
+Changes = Mapping[fx.Node, Callable[[Any], Any]]
 
 
 class EagerNeed(NamedTuple):
@@ -29,21 +35,28 @@ class EagerNeed(NamedTuple):
 
 
 class InEager:
-    """Make it under the modes that Dynamo's graph was captured in."""
+    """Make it under the modes that Dynamo's graph was captured in. `lifted` are the tensors that the graph holds."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self._grad_is_enabled = module, torch.is_grad_enabled()
-        self._casts = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
+    def __init__(self, module: fx.GraphModule, lifted: Sequence[Tensor] = ()) -> None:
+        self.module, self.lifted, self._grad_is_enabled = module, lifted, torch.is_grad_enabled()
+        examples = (node.meta.get("example_value") for node in module.graph.nodes)
+        kinds = filter(torch.amp.is_autocast_available, {x.device.type for x in examples if isinstance(x, Tensor)})
+        self._casts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], changes: Changes | None = None, *, has_data: bool = True) -> list[Any]:
         with torch.set_grad_enabled(self._grad_is_enabled), ExitStack() as stack:
-            for device, dtype in self._casts.items():
-                stack.enter_context(torch.autocast(device, dtype))
-            return list(_Checkpointing(self._module).run(*inputs, enable_io_processing=False))
+            for cast in self._casts:
+                stack.enter_context(torch.autocast(*cast))
+            return list(_AsWritten(self.module, changes or {}, has_data).run(*inputs, enable_io_processing=False))
+
+    def run_with_lifted(self, args: Sequence[Any], changes: Changes) -> list[Any]:
+        """`args` begin with tensors that stand in for the lifted ones."""
+        with with_lifted(self.module, args[: len(self.lifted)]):
+            return self.run(args[len(self.lifted) :], changes)
 
     def need(self, sizes: Sizes) -> EagerNeed | None:
         """It runs on fake tensors, whose bytes are counted. None if it cannot run without data."""
-        examples = [node.meta.get("example_value") for node in self._module.graph.find_nodes(op="placeholder")]
+        examples = [node.meta.get("example_value") for node in self.module.graph.find_nodes(op="placeholder")]
         try:
             with undisturbed(), in_new_fake_mode(), torch.autograd.set_multithreading_enabled(False):
                 return _counted(self, [_like(example, sizes) for example in examples])
@@ -53,7 +66,7 @@ class InEager:
 
 def _counted(graph: InEager, inputs: list[Any]) -> EagerNeed:
     with _Counting(inputs) as bytes_:
-        outputs = graph.run(inputs)
+        outputs = graph.run(inputs, has_data=False)
         forward, saved = bytes_.peak, bytes_.live
         trained = [each for each in outputs if isinstance(each, Tensor) and each.grad_fn]
         if not (losses := [each for each in trained if each.numel() == 1] or trained):
@@ -72,11 +85,47 @@ def _like(example: Any, sizes: Sizes) -> Any:
     return tensor.requires_grad_(example.requires_grad)
 
 
-class _Checkpointing(fx.Interpreter):
+class _AsWritten(fx.Interpreter):
+    """It turns what Dynamo made of checkpoints and of custom functions back into those."""
+
+    def __init__(self, module: fx.GraphModule, changes: Changes, has_data: bool) -> None:
+        super().__init__(module)
+        self.changes, self.has_data, self.extra_traceback = changes, has_data, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        return self.changes[node](result) if node in self.changes else result
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if is_checkpoint(target):
-            return checkpoint(*args, use_reentrant=False, preserve_rng_state=False)
+            body = partial(_run_body, args[0], self.has_data)
+            return checkpoint(body, *args[1:], use_reentrant=False, preserve_rng_state=self.has_data)
+        if is_custom_function(target):
+            return _Custom.apply(*args[:2], kwargs, *args[2:])
         return super().call_function(target, args, kwargs)
+
+
+def _run_body(module: fx.GraphModule, has_data: bool, *args: Any) -> Any:
+    return _AsWritten(module, {}, has_data).run(*args, enable_io_processing=False)
+
+
+class _Custom(torch.autograd.Function):
+    """torch's own way to run these graphs keeps the saved tensors in a reference cycle."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: fx.GraphModule, backward: fx.GraphModule, marks: Any, *args: Any) -> Any:
+        outputs, saved = forward(*args)
+        is_checked = [at in marks["saved_for_backward_idx"] for at in range(len(saved))]
+        ctx.save_for_backward(*(x if checked else None for x, checked in zip(saved, is_checked, strict=True)))
+        ctx.graph, ctx.others = backward, {at: x for at, x in enumerate(saved) if not is_checked[at]}
+        ctx.mark_dirty(*(outputs[at] for at in marks.get("dirty_idx", ())))
+        ctx.mark_non_differentiable(*(outputs[at] for at in marks["non_differentiable_idx"]))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> Any:
+        saved = [ctx.others.get(at, tensor) for at, tensor in enumerate(ctx.saved_tensors)]
+        return None, None, None, *ctx.graph(*tangents, *saved)
 
 
 class _Counting(TorchDispatchMode):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of, is_shared_copy
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.graph.transfers import WAIT_OUT, source_of
 from lowtide.graph.views import views_for
 from lowtide.passes.backward.reserve import Reserve, reserve_for
 from lowtide.target.segments import written_through
@@ -31,6 +33,13 @@ class Halves:
     watched_outputs: tuple[int, ...]
     # Positions in `saved` of the copies that calls can share, and of the inputs that they are copies of.
     shared: Mapping[int, int]
+
+    @cached_property
+    def offloaded(self) -> dict[int, int]:
+        """Positions in `saved` of the inputs' copies on the host, and of those inputs."""
+        inputs, makers = self.forward.inputs, enumerate(map(self.forward.producer.get, self.saved))
+        sources = {index: source_of(op) for index, op in makers if op and op.target is WAIT_OUT}
+        return {index: inputs.index(source) for index, source in sources.items() if source in inputs}
 
 
 def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) -> Halves:

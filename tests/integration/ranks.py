@@ -1,5 +1,6 @@
 """What each process runs for test_distributed.py: deep models, each trained beside an eager twin."""
 
+import signal
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
@@ -283,6 +284,63 @@ def ddp_step_leaves_a_weight_that_is_still_read_and_takes_a_late_hook():
     torch.testing.assert_close(trained(with_aten), trained(unchanged))
 
 
+def ddp_step_waits_for_a_checkpoint_that_reads_a_weight():
+    class Peeking(Convolutions):
+        @torch.compiler.disable
+        def peek(self, images):
+            def layer(hidden):
+                return F.conv2d(hidden, self[-1].weight.detach(), padding=1).tanh()
+
+            return checkpoint(layer, self[0](images), use_reentrant=self.is_reentrant)
+
+        def forward(self, images):
+            return super().forward(self.peek(images)) * 100
+
+    def trained(prepare, is_reentrant):
+        torch.manual_seed(0)
+        Peeking.is_reentrant = is_reentrant
+        model = DistributedDataParallel(Peeking(), bucket_cap_mb=0.001)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        @prepare
+        def step(images):
+            model(images).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for number in range(3):
+            step(batch(number, 8, 64).view(2, 4, 8, 8) / VOCAB)
+        return model.state_dict()
+
+    for is_reentrant in (False, True):
+        ours = trained(with_aten, is_reentrant)
+        assert any("may read any weight" in each.reason for each in lowtide.explain().refusals)
+        torch.testing.assert_close(ours, trained(unchanged, is_reentrant))
+
+
+def ddp_step_finishes_before_a_signal_is_handled():
+    def trained(prepare, number):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(Convolutions(), bucket_cap_mb=0.001)
+        optimizer, images = sgd(model), batch(0, 8, 64).view(2, 4, 8, 8) / VOCAB
+
+        @prepare
+        def step(images):
+            model(images).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(2):
+            step(images)
+        model.module[0].weight.register_hook(lambda _: number and signal.raise_signal(number))
+        with pytest.raises(KeyboardInterrupt) if number else nullcontext():
+            step(images)
+        return model.state_dict(), optimizer.state_dict()["state"], [weight.grad for weight in model.parameters()]
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.testing.assert_close(trained(with_aten, signal.SIGINT), trained(unchanged, None))
+
+
 def ddp_with_a_table_that_changes_before_backward():
     def loss(model, tokens):
         value = model(tokens)
@@ -469,6 +527,8 @@ SCENARIOS = {
         ddp_step_updates_each_bucket,
         ddp_step_with_weights_in_another_layout,
         ddp_step_leaves_a_weight_that_is_still_read_and_takes_a_late_hook,
+        ddp_step_waits_for_a_checkpoint_that_reads_a_weight,
+        ddp_step_finishes_before_a_signal_is_handled,
         ddp_with_a_table_that_changes_before_backward,
         tensor_parallel_views_are_returned,
         fsdp_plans_the_stack,

@@ -13,6 +13,7 @@ from lowtide.capture.patches import (  # noqa: F401
     checkpoints,
     distributions,
     frames,
+    functions,
     lapses,
     lazy_outputs,
     logs,
@@ -29,6 +30,7 @@ from lowtide.capture.patches import (  # noqa: F401
     schedulers,
     scopes,
     settings,
+    signals,
     threads,
 )
 from lowtide.capture.patches.intercept import (

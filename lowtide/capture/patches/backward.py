@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch._dynamo.variables import torch as torch_variables
 from lowtide.capture.patches.intercept import Arguments, Keywords, Reach, end_graph, intercepts
 from lowtide.capture.patches.old_gradients import accumulating
 from lowtide.compat.autograd import has_python_hooks
+from lowtide.compat.dynamo import leave_frame_alone
 from lowtide.compat.unwrapping import is_wrapper
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -40,6 +41,13 @@ def _backward(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kwarg
         if any(gradient is not None and gradient.is_sparse for gradient in node.meta["example_value"]):
             end_graph("backward() makes a sparse gradient", "Use dense gradients to get one graph.")
     return result
+
+
+@intercepts(TensorVariable, "_method_register_hook", Reach.BACKWARD)
+def _register_hook(*_: Any, **__: Any) -> NoReturn:
+    """Traced, a hook would read its variables before backward, outlast its `remove()`, or miss a `backward()`."""
+    leave_frame_alone(torch.Tensor.register_hook)  # Dynamo would warn of the builtin in it
+    end_graph("a gradient hook is registered", "Register it outside, or use a custom autograd.Function.")
 
 
 @intercepts(torch_variables, "_collect_tensors_with_sources", Reach.BACKWARD)

@@ -23,6 +23,7 @@ from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, V
 
 from lowtide.capture.fallbacks import Fallbacks
 from lowtide.capture.origins import is_the_users, short_path
+from lowtide.execute.signals import releasing_signals
 from lowtide.options import Options
 from lowtide.patching import declare_wrapper, install_patches
 
@@ -62,7 +63,7 @@ def tracing_steps(*, offload: bool = False) -> Iterator[None]:
     outer = _thread.reach, _thread.offload, _thread.cleanups
     _thread.reach, _thread.offload = Reach.STEPS, offload
     try:
-        with ExitStack() as _thread.cleanups:
+        with releasing_signals(), ExitStack() as _thread.cleanups:
             yield
     finally:
         _thread.reach, _thread.offload, _thread.cleanups = outer

@@ -1,0 +1,58 @@
+"""Dynamo traces the backward of a custom `autograd.Function` once, without gradients. This keeps it right with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo.variables.ctx_manager import GradModeVariable
+from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch.fx import Node
+
+from lowtide.capture.patches.intercept import Reach, end_graph, intercepts, notes
+from lowtide.compat.functions import drop_grad_switches
+
+
+@dataclass
+class _Backward:
+    is_being_traced: bool = False
+    modes: list[Node] = field(default_factory=list)  # what each open context has to restore
+
+
+@intercepts(AutogradFunctionApplyVariable, "trace_backward_graph", Reach.BACKWARD)
+def _noting_backward(trace: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    backward = notes(tx.output, _Backward)
+    backward.is_being_traced = True
+    try:
+        traced = trace(function, tx, *args, **kwargs)
+    finally:
+        backward.is_being_traced = False
+    drop_grad_switches(traced[2])  # now, since a backward in the same graph is traced through it
+    return traced
+
+
+@intercepts(AutogradFunctionVariable, "call_apply", Reach.BACKWARD)
+def _refusing_nested(apply: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would keep only the inner function's forward, whose own derivative may be another."""
+    if notes(tx.output, _Backward).is_being_traced:
+        end_graph("a custom function's backward applies a custom function", "Use plain operators in that backward.")
+    return apply(function, tx, *args, **kwargs)
+
+
+@intercepts(GradModeVariable, "enter", Reach.BACKWARD)
+def _entering(enter: Any, context: Any, tx: Any) -> Any:
+    """Dynamo would leave out a `no_grad`, as having no effect."""
+    if (backward := notes(tx.output, _Backward)).is_being_traced:
+        backward.modes.append(tx.output.create_node("call_function", torch.is_grad_enabled, (), {}))
+        tx.output.create_node("call_function", torch._C._set_grad_enabled, tuple(context.target_values), {})
+    return enter(context, tx)
+
+
+@intercepts(GradModeVariable, "exit", Reach.BACKWARD)
+def _leaving(leave: Any, context: Any, tx: Any, *args: Any) -> Any:
+    result = leave(context, tx, *args)
+    if (backward := notes(tx.output, _Backward)).is_being_traced and backward.modes:
+        tx.output.create_node("call_function", torch._C._set_grad_enabled, (backward.modes.pop(),), {})
+    return result

@@ -1,0 +1,58 @@
+"""Puts a graph's results on each other's paths, as they are in eager.
+
+Autograd sees one node for the whole graph, so a returned activation would get no gradient from the loss beside it. Each
+result therefore gets a node of its own, a tap, with an edge to each result that it is computed from. Those edges carry
+nothing unless somebody watches such a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.autograd import base_of, is_view, keeping_versions, version_of, view_again
+from lowtide.compat.watching import Watch, reporting_hooks
+from lowtide.runtime.repeat import Repeat
+
+
+def tapped(repeat: Repeat, args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """The `outputs` that the caller gets. Views are taken again, and other results get their taps in place."""
+    convention, parents = repeat.recipe.convention, repeat.recipe.parents
+    results, returns = convention.results(args, outputs), convention.returns
+    for index in parents:
+        tensor, before = results[index], [results[parent] for parent in parents[index]]
+        if tensor.grad_fn is None:
+            continue
+        if index in returns.with_tangent:
+            with keeping_versions([] if is_view(tensor) else [tensor]):
+                _Tap.apply(tensor, repeat, index, *before)
+        elif is_view(tensor) and before:
+            results[index] = _view_of(before[0], tensor)
+        repeat.watches[index] = Watch(results[index]), version_of(tensor)
+    return [results[repeat.recipe.twins.get(index, index)] for index in returns.users]
+
+
+def _view_of(parent: Tensor, view: Tensor) -> Tensor:
+    if parent is not base_of(view) and parent.dtype is view.dtype and 0 not in parent.stride():
+        return parent.as_strided(view.shape, view.stride(), view.storage_offset())
+    return view_again(view)
+
+
+@reporting_hooks
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, repeat: Repeat, index: int, *parents: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(result)
+        ctx.repeat, ctx.index = repeat, index
+        return result
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, tangent: Tensor | None) -> tuple[Any, ...]:
+        if tangent is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return tangent, None, None, *ctx.repeat.for_parents(ctx.index, tangent)
