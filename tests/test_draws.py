@@ -93,7 +93,7 @@ def test_a_replayed_draw(noise, x, monkeypatch):
 
 
 def test_a_thread_that_draws_all_the_time_spoils_no_gradient_and_gets_no_number_twice():
-    x, drawn, finished = torch.rand(300, 300, dtype=torch.float64, requires_grad=True), [], threading.Event()
+    x, drawn, finished = torch.rand(150, 150, dtype=torch.float64, requires_grad=True), [], threading.Event()
     lean = compiled(lambda x: checkpoint(lambda x: F.dropout(x * torch.rand_like(x)), x, use_reentrant=False).sum())
     lean(x).backward()
 
@@ -114,12 +114,47 @@ def test_a_thread_that_draws_all_the_time_spoils_no_gradient_and_gets_no_number_
 
 
 @pytest.mark.parametrize("draw", [torch.poisson, noise_like])
-def test_a_draw_that_cannot_be_replayed_is_saved(draw, x):
+def test_a_checkpoint_repeats_a_draw_that_takes_no_generator(draw, x):
     eager = noisy_loss(lambda x: x * draw(x.detach() + 3))
     lean = compiled(eager)
     torch.testing.assert_close(steps(lean, x), steps(eager, x))
-    assert not replays(lean, x)
-    assert any("a generator of its own" in each.reason for each in lowtide.explain(lean, x).refusals)
+    assert replays(lean, x)
+
+
+LAYOUTS = {
+    "transposed": lambda x: x.T,
+    "transposed slice": lambda x: x.T[1:],
+    "every other column": lambda x: x[:, ::2],
+    "expanded": lambda x: x.T[:, None].expand(-1, 3, -1),
+}
+IN_PLACE = {
+    "dropout": lambda x: F.dropout(x, 0.3, inplace=True),
+    "alpha dropout": lambda x: F.alpha_dropout(x, 0.3, training=True),
+    "bernoulli": lambda x: x * torch.empty_like(x).bernoulli_(0.6),
+    "normal": lambda x: x * torch.empty_like(x).normal_(),
+    "uniform": lambda x: x * torch.empty_like(x).uniform_(),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_replay_has_forwards_mask_when_its_operand_was_saved_as_a_copy(layout, x):
+    def eager(x):
+        return checkpoint(lambda x: F.dropout(x, 0.3).square(), LAYOUTS[layout](x), use_reentrant=False).sum()
+
+    lean, wanted = compiled(eager), steps(eager, x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().contiguous(), lambda saved: saved):
+        torch.testing.assert_close(steps(lean, x), wanted)
+    replay = draws.Draw(torch.ops.aten.native_dropout.default, x.device)
+    state, _, mask = replay.record(LAYOUTS[layout](x), 0.3, True)
+    assert torch.equal(replay.replay(state, LAYOUTS[layout](x).contiguous(), 0.3, True)[1], mask)
+
+
+@pytest.mark.parametrize("noise", IN_PLACE)
+def test_a_draw_into_a_transposed_tensor(noise, x):
+    def eager(x):
+        return checkpoint(lambda x: IN_PLACE[noise](x.T * 2), x, use_reentrant=False).square().sum()
+
+    torch.testing.assert_close(steps(compiled(eager), x), steps(eager, x))
 
 
 def test_the_users_own_generator_is_drawn_from_once(x):
@@ -144,7 +179,7 @@ def test_attention_with_dropout(x):
         torch.testing.assert_close(steps(compiled(eager), x), steps(eager, x))
 
 
-@pytest.mark.parametrize("noise", [F.dropout, lambda x: x * noise_like(x.detach())], ids=["replayed", "saved"])
+@pytest.mark.parametrize("noise", [F.dropout, lambda x: x * noise_like(x.detach())], ids=["dropout", "custom op"])
 def test_an_unexpected_gradient_meets_forwards_draws(noise, x):
     def eager(x):
         hidden = checkpoint(noise, x.sin(), use_reentrant=False)

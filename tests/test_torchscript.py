@@ -227,3 +227,19 @@ def test_bad_calls_raise_torchscripts_own_errors():
         compiled(x)
     with pytest.raises((RuntimeError, ValueError), match="batch_size"):
         compiled(x, target[1:])
+
+
+class Translator(nn.Module):
+    """Attention hands its dropouts transposed tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True).double()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.dropout(self.layer(x).transpose(0, 2), 0.5).cumsum(0).square().mean()
+
+
+def test_dropout_of_transposed_tensors_draws_the_scripts_masks():
+    eager, compiled = twins(Translator())
+    assert_same_step(eager, compiled, data()[0])

@@ -20,18 +20,20 @@ from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.joint import read_joint
 from lowtide.capture.outside.heads import compile_before_head
 from lowtide.capture.overrides import in_effect
+from lowtide.capture.preconditions import unmark_bodies, with_preconditions
 from lowtide.capture.repeatable import recipe_for
 from lowtide.capture.scalars import compile_around_scalars
 from lowtide.capture.traces import Trace, cached_trace
 from lowtide.capture.writes import OVERLAP, hiding_data_writes, unless_inputs_overlap
 from lowtide.compat.aot import DYNAMO_SIGNALS, Convention, Prepared, flatten_list_inputs, stock_inductor
 from lowtide.compat.dataless import has_data
-from lowtide.compat.decompositions import MENDED, reduced_losses
+from lowtide.compat.decompositions import MENDED, checking_one_hot, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
 from lowtide.compat.functions import let_backwards_be_differentiated
+from lowtide.compat.generators import drawing_in_eagers_layout
 from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
-from lowtide.compat.provenance import copy_forward_origins, numbering_backward_ops
+from lowtide.compat.provenance import copy_forward_origins, number_checkpoints, numbering_backward_ops
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive
 from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
@@ -47,8 +49,9 @@ from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
 from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
 from lowtide.rewrites.decompositions.norms import with_whole_norms
 from lowtide.rewrites.decompositions.statistics import with_wide_statistics
+from lowtide.runtime.as_written import unless_leaner
 from lowtide.runtime.autograd import Differentiable
-from lowtide.runtime.eager import InEager
+from lowtide.runtime.eager import InEager, op_by_op
 from lowtide.runtime.program import Program
 from lowtide.runtime.repeat import Recipe
 from lowtide.search.preflight import check_traced_ops
@@ -96,10 +99,10 @@ class Backend:
             # Inductor's backward has no second derivative, and does not stop at a returned activation.
             is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
             is_generated = options.executor == "inductor" and not is_trained
-            run = partial(stock_inductor, module, inputs) if is_generated else lambda: module.forward
+            run = partial(stock_inductor, module, inputs) if is_generated else partial(op_by_op, module)
         except Exception as error:
             why = Refusal("capture", survive(error, "capture", "The graph runs eagerly", strict=options.strict))
-            announce, run, writes = partial(fall_back, why, options, has_warned=True), lambda: module.forward, True
+            announce, run, writes = partial(fall_back, why, options, has_warned=True), partial(op_by_op, module), True
         # An unrewritten graph may write before its checks run. If it has both, run the user's code as written.
         return _refused(_as_written if writes and has_watched_errors(module) else run(), announce, writes=writes)
 
@@ -117,22 +120,30 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         run = _without_autograd(program, prepared, convention)
     else:
         run = _with_autograd(program, prepared, recipe_for(in_eager, convention, graph, drawing))
-    run = _undoing_draws(run, drawing)
-    if convention.writes_inputs:
-        as_written = _as_written if has_watched_errors(module) else module.forward
+    writes = convention.writes_inputs
+    as_written = _as_written if writes and has_watched_errors(module) else op_by_op(module)
+    run = unless_leaner(_undoing_draws(run, drawing), _refused(as_written, lambda: None, writes=writes))
+    if writes:
         instead = _refused(as_written, partial(fall_back, OVERLAP, options), writes=True)
         run = unless_inputs_overlap(run, instead, prepared, convention)
     return torch.compiler.disable(run)
 
 
 def _trace(prepared: Prepared, generates: bool) -> Trace:
-    decompositions = (_for_generated_code() if generates else reduced_losses()) | DECOMPOSITIONS
-    with numbering_backward_ops(prepared.module), prepared.traced_jointly(decompositions) as traced:
+    decompositions = with_preconditions((_for_generated_code() if generates else reduced_losses()) | DECOMPOSITIONS)
+    number_checkpoints(prepared.module)
+    with (
+        numbering_backward_ops(prepared.module),
+        drawing_in_eagers_layout(),
+        checking_one_hot(),
+        prepared.traced_jointly(decompositions) as traced,
+    ):
         module, convention = traced.module, traced.convention
         if traced.obstacle:
             raise _Obstacle(traced.obstacle, convention.writes_inputs)
         if convention.merges_inputs and convention.needs_autograd:
             raise _Obstacle("a graph that needs a backward writes to inputs that overlap", True)
+        unmark_bodies(module)
         copy_forward_origins(module)
         returns = convention.graph_returns
         reads = eager_reads(module, returns) if returns else None

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from lowtide.capture.origins import origin_of
 from lowtide.compat.aot import Returns
+from lowtide.compat.provenance import checkpoint_of
 from lowtide.compat.schemas import traits_of
 from lowtide.graph.intrinsics import EagerReads
 
@@ -51,8 +51,7 @@ def _tangents_served(graph: fx.Graph, tangents: Sequence[fx.Node]) -> dict[fx.No
 
 
 def _is_checkpointed(node: fx.Node) -> bool:
-    repeated = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
-    return node.meta.get("recompute") in repeated and not origin_of(node).backward
+    return checkpoint_of(node) is not None and not origin_of(node).backward
 
 
 def _copies_a_broadcast(node: Any) -> bool:

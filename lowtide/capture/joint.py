@@ -9,14 +9,15 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from lowtide.capture.aliases import Sharing, with_sharing
 from lowtide.capture.checks import with_explicit_checks
 from lowtide.capture.collectives import with_collectives_whole
+from lowtide.capture.launches import with_plain_launches
 from lowtide.capture.origins import origin_of
 from lowtide.capture.quantised import mark_dequantising
 from lowtide.compat.aot import Returns
+from lowtide.compat.provenance import checkpoint_of
 from lowtide.compat.symbolic import expression_of
 from lowtide.graph.from_fx import Reader, UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT, Constant, EagerReads
@@ -27,8 +28,6 @@ from lowtide.graph.sizes import dense_strides, symbols_in
 from lowtide.runtime.joint import Joint, Source
 
 aten = torch.ops.aten
-
-_REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def read_joint(
@@ -60,14 +59,15 @@ def read_joint(
     graph = with_sharing(graph, sharing)
     if returns:
         graph = _with_cut(graph, returns.count, values[primals:], reader.nodes, reads)
-    return Joint(with_explicit_checks(simplified(_with_snapshots(graph)), generates=generates), symbols)
+    graph = simplified(_with_snapshots(with_plain_launches(graph)))
+    return Joint(with_explicit_checks(graph, generates=generates), symbols)
 
 
 def _mark_checkpoints(graph: Graph, nodes: dict[Op, fx.Node]) -> None:
     """What one checkpoint hands to the next is saved. Otherwise the last would repeat them all at once."""
-    inside = [op for op in graph.ops if nodes[op].meta.get("recompute") in _REPEATED and not op.origin.backward]
-    number = {op: nodes[op].meta.get("ac_graph_id") for op in inside}
-    for op in inside:
+    forward = (op for op in graph.ops if not op.origin.backward)
+    number = {op: found for op in forward if (found := checkpoint_of(nodes[op])) is not None}
+    for op in number:
         op.checkpointed = True
         for maker in (graph.producer.get(graph.base(value)) for value in op.operands):
             if maker in number and number[maker] != number[op]:

@@ -167,6 +167,7 @@ class _Split:
             with self.inner.inserting_after(last[0]) if last else self.inner.inserting_before(None):
                 self.scalars[key] = number, new_input(self.inner, f"scalar_{len(self.scalars)}")
             self.examples.append(torch.ones((), dtype=dtype, device="cpu"))
+            self.scalars[key][1].meta["example_value"] = self.examples[-1]
         return self.scalars[key][1]
 
     def outer_function(self, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
@@ -25,6 +27,24 @@ def _eye(rows: int, columns: int | None = None, *, dtype: Any = None, device: An
 
 
 MENDED: dict[Any, Callable[..., Any]] = {aten.eye.default: _eye, aten.eye.m: _eye}
+
+
+def _one_hot(labels: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    classes: Any = labels.max().item() + 1 if num_classes == -1 else num_classes
+    aten._assert_async.msg(((labels >= 0) & (labels < classes)).all(), "a label of one_hot is out of bounds")
+    return (labels.unsqueeze(-1) == torch.arange(classes, device=labels.device)).long()
+
+
+@contextmanager
+def checking_one_hot() -> Iterator[None]:
+    """torch 2.11 traces `one_hot` without its check of the labels. Later versions keep their own definition."""
+    op = aten.one_hot.default
+    with mock.patch.dict(op.py_kernels, {torch._C.DispatchKey.CompositeImplicitAutograd: _one_hot} | op.py_kernels):
+        op._dispatch_cache.clear()
+        try:
+            yield
+        finally:
+            op._dispatch_cache.clear()
 
 
 @cache

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from lowtide.compat.schemas import OpOverload, argument_names
+from lowtide.compat.threads import wrapped_in_this_thread
 
 aten = torch.ops.aten
 
@@ -20,6 +23,31 @@ _FIXED_COUNT = {
 }  # fmt: skip
 # A CPU's state is a seed, a place in a block of numbers, and the block. A GPU's is a seed and an offset.
 _CPU_PLACE, _CPU_INDEX, _GPU_OFFSET = slice(8, 24), slice(16, 24), slice(8, 16)
+
+
+def _bernoulli_like(template: Tensor, p: float = 0.5, *, generator: Generator | None = None) -> Tensor:
+    return torch.empty_like(template).bernoulli_(p, generator=generator)
+
+
+_library = torch.library.Library("lowtide", "FRAGMENT")
+_library.define(
+    "bernoulli(Tensor self, float p=0.5, *, Generator? generator=None) -> Tensor",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+_library.impl("bernoulli", _bernoulli_like, "CompositeExplicitAutograd")
+torch.library.register_fake("lowtide::bernoulli", lambda template, *_, **__: torch.empty_like(template), lib=_library)
+BERNOULLI_LIKE = torch.ops.lowtide.bernoulli.default
+
+
+def drawing_in_eagers_layout() -> AbstractContextManager[None]:
+    """torch traces `bernoulli_` as a draw into a contiguous tensor, whose elements get the numbers in another order."""
+    return wrapped_in_this_thread(FunctionalTensorMode, "__torch_dispatch__", _functionalise)
+
+
+def _functionalise(usual: Any, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    if op is not aten.bernoulli_.float or args[0].is_contiguous():
+        return usual(mode, op, types, args, kwargs)
+    return usual(mode, aten.copy_.default, types, (args[0], usual(mode, BERNOULLI_LIKE, types, args, kwargs)), {})
 
 
 @cache

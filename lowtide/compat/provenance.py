@@ -1,4 +1,4 @@
-"""Tying the ops of a traced `backward()` to the forward calls that they differentiate."""
+"""Tying traced ops to the forward calls that they differentiate, and to the checkpoints that they are in."""
 
 from __future__ import annotations
 
@@ -9,12 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._functorch.autograd_function import autograd_function_apply
 from torch.fx import traceback
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from lowtide.compat.caches import is_checkpoint
 
 _COPIED = ("stack_trace", "nn_module_stack")
 # Ops inherit a call's "custom" notes. Only later versions than torch 2.11 say which come from a backward themselves.
 _IN_BACKWARD = "lowtide_backward"
+_IN_CHECKPOINT = "lowtide_checkpoint"
+_REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 @contextmanager
@@ -30,6 +36,30 @@ def numbering_backward_ops(module: fx.GraphModule) -> Iterator[None]:
     finally:
         for node in added:
             module.graph.erase_node(node)
+
+
+def number_checkpoints(module: fx.GraphModule) -> None:
+    """Note on the calls inside each checkpoint which one that is. torch 2.11's own note misses autograd functions."""
+    parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+    bodies = [_body(part, node) for part in parts for node in part.graph.nodes if is_checkpoint(node.target)]
+    for number, body in enumerate(bodies):
+        pending = [body]
+        for part in pending:
+            for node in part.graph.nodes:
+                node.meta["custom"] = {**node.meta.get("custom", {}), _IN_CHECKPOINT: number}
+                if node.target is autograd_function_apply:
+                    pending.append(_body(part, node))
+
+
+def checkpoint_of(node: fx.Node) -> int | None:
+    """The number of the checkpoint that repeats a traced op. None if there is none, or if its policy saves the op."""
+    if node.meta.get("recompute", CheckpointPolicy.PREFER_RECOMPUTE) not in _REPEATED:
+        return None
+    return (node.meta.get("custom") or {}).get(_IN_CHECKPOINT, node.meta.get("ac_graph_id"))
+
+
+def _body(module: fx.GraphModule, call: Any) -> Any:
+    return module.get_submodule(call.args[0].target)
 
 
 def copy_forward_origins(module: fx.GraphModule) -> None:

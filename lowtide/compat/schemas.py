@@ -53,6 +53,13 @@ def traits_of(target: Any) -> Traits:
     )
 
 
+def is_traced_whole(target: OpOverload) -> bool:
+    """Whether a functional graph can hold it. TorchScript's builtins and composite ops never reach the tracer."""
+    if not torch._C._dispatch_has_kernel(target.name()) or traits_of(target).written:
+        return False
+    return not target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def declare_purity(target: OpOverload, *, pure: bool) -> None:
     (_declared_pure.add if pure else _declared_pure.discard)(target)
     traits_of.cache_clear()

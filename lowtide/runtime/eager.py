@@ -20,6 +20,7 @@ from lowtide.compat.functions import is_custom_function
 from lowtide.compat.symbolic import expression_of, undisturbed
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.runtime.storages import storage_of
+from lowtide.target.scratch import scratch_of_call
 
 # For some nodes, a function that gives what later nodes read in place of the result.
 Changes = Mapping[fx.Node, Callable[[Any], Any]]
@@ -62,6 +63,11 @@ class InEager:
                 return _counted(self, [_like(example, sizes) for example in examples])
         except Exception:
             return None
+
+
+def op_by_op(module: fx.GraphModule) -> Callable[..., Any]:
+    """It runs under the caller's modes. In the module's own `forward`, a repeated checkpoint draws other numbers."""
+    return partial(_run_body, module, True)
 
 
 def _counted(graph: InEager, inputs: list[Any]) -> EagerNeed:
@@ -138,11 +144,15 @@ class _Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **kwargs or {})
-        for storage in (storage_of(each) for each in tree_leaves(results) if isinstance(each, Tensor)):
+        tensors = [each for each in tree_leaves(results) if isinstance(each, Tensor)]
+        for storage in map(storage_of, tensors):
             if storage not in self._known:
                 self._known.add(storage)
                 self._add(nbytes := int(storage.nbytes()))
                 weakref.finalize(storage, self._add, -nbytes)
+        if tensors and func.namespace == "aten":
+            scratch = scratch_of_call(tensors[0].device, func, args, kwargs or {}, results)
+            self.peak = max(self.peak, self.live + scratch)
         return results
 
     def _add(self, nbytes: int) -> None:

@@ -14,6 +14,7 @@ from lowtide.compat.aot import Returns
 from lowtide.compat.autograd import has_hooks_on_grad, has_saved_tensor_hooks, is_in_backward
 from lowtide.compat.dataless import has_data
 from lowtide.compat.symbolic import undisturbed
+from lowtide.compat.unwrapping import is_wrapper
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import BudgetError, survive, warn_once
 from lowtide.execute.generated import footprint_of
@@ -27,6 +28,7 @@ from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
 from lowtide.remarks import Refusal, note_refusal
+from lowtide.runtime.as_written import LeanerAsWritten, or_as_written
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
 from lowtide.runtime.joint import Callers, Joint
@@ -84,7 +86,10 @@ class Program:
         return self.callers.calls if self.returns and not has_saved_tensor_hooks() else 1
 
     def prepare(self, args: Sequence[Any], inputs: Sequence[Any]) -> tuple[Step, Run]:
-        """`args` are the caller's, and `inputs` the graph's, which have no subclasses."""
+        """`args` are the caller's, and `inputs` the graph's, which have no subclasses.
+
+        It raises `LeanerAsWritten` if the call is to run without a plan.
+        """
         install_patches()
         # Plan again for the tangents that were seen, but not during a backward. There a checkpoint may be repeating
         # this forward, and it must get the tensors that the first run saved.
@@ -101,6 +106,8 @@ class Program:
         step.has_backward |= self._differentiates
         if recording := current_recording():
             recording.add(step, run)
+        if run.runner.plan.as_written:
+            raise LeanerAsWritten(step, run)
         return step, run
 
     def saw_tangents(self, present: frozenset[int]) -> None:
@@ -133,6 +140,8 @@ class Program:
         with undisturbed():
             graph, conditions = unified(self.joint.graph.but(sizes=sizes))
             planned = search(lambda budget: self._plan(graph, budget, self._footprint))
+            if is_real and not any(map(is_wrapper, args)):
+                planned = or_as_written(planned, self.options, self.in_eager, self.calls, is_last=self.gives_a_loss)
             planned = replace(planned, conditions=[*conditions, *planned.conditions])
 
             def runner(planned: Plan) -> Runner:
@@ -223,7 +232,8 @@ class Program:
         if self.calls == 1:
             return planned
         one = partial(surrounded, surroundings=Surroundings(drops_gradients=self._drops_gradients))
-        graph, unrewritten = one(planned.graph), one(planned.unrewritten)
+        graph = one(planned.graph)
+        unrewritten = one(planned.unrewritten) if planned.rewrites else graph
         traced = planned.traced and one(planned.traced)
         estimate = Model(planned.executor, planned.sizes, footprint, bounded=self.options.has_limit).estimate(graph)
         before = Model(planned.executor, planned.sizes).estimate(unrewritten) if planned.rewrites else estimate

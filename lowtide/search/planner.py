@@ -38,6 +38,8 @@ class Plan:
     """`unrewritten` has forward and backward divided as `torch.compile` divides them; `before` is its estimate.
 
     `graph` has every layer written out, but `unrewritten` may be folded. Then `traced` is the graph that was given.
+
+    A plan that is `as_written` never runs, because its code needs less in eager. It only gives the figures.
     """
 
     graph: Graph
@@ -51,6 +53,7 @@ class Plan:
     # What must hold of the sizes for the rewrites to be right.
     conditions: Sequence[Any] = field(default_factory=list)
     traced: Graph | None = None
+    as_written: bool = False
 
     @cached_property
     def written_out(self) -> Plan:
@@ -111,9 +114,10 @@ def _best_of(graph: Graph, fold: Folder, context: Context, footprint: Footprint 
         pools[searches[0]] = searches[0].as_traced()
     chosen = searches[0].objective.best([setting for pool in pools.values() for setting in pool])
     search = next(search for search, pool in pools.items() if chosen in pool)
-    best, unrewritten, sizes = search.finish(pools[search]), search.unrewritten, context.model.sizes
+    best, sizes = search.finish(pools[search]), context.model.sizes
+    unrewritten = search.unrewritten if best.rewrites else best
     conditions = [*context.scope.conditions(), *search.conditions()] if sizes else []
-    estimates = best.estimate, unrewritten.graph, unrewritten.estimate if best.rewrites else best.estimate
+    estimates = best.estimate, unrewritten.graph, unrewritten.estimate
     traced = graph if unrewritten.graph.stacks else None
     executor = context.options.executor
     return Plan(best.graph, *estimates, executor, sizes, best.rewrites, context.refusals, conditions, traced)

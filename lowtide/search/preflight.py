@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lowtide.compat.generators import with_generator
 from lowtide.compat.schemas import OpOverload, argument_names
 from lowtide.execute.draws import Draw
 from lowtide.execute.intrinsics import add_product, random_state
@@ -73,7 +74,7 @@ def _as_call(op: Op) -> Callable[..., Any] | None:
     target = op.target
     if not all(value.dtype for value in (*op.operands, *op.values)):
         return None
-    if isinstance(target, Replay):
+    if isinstance(target, Replay) and with_generator(target.draw, target.device):
         replay = Draw(target.draw, target.device).replay
         return lambda _, *args, **kwargs: replay(random_state(target.device), *args, **kwargs)
     if target is ADD_PRODUCT:

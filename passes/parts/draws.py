@@ -11,10 +11,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lowtide.compat.generators import BERNOULLI_LIKE
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import Replay
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.sizes import dense_strides, evaluate
+from lowtide.graph.sizes import dense_strides, evaluate, same_size
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of
 
@@ -22,7 +23,7 @@ aten = torch.ops.aten
 
 _BITS = 8
 # These read only the type of their first operand.
-_MASKS = (aten.bernoulli.p,)
+_MASKS = (aten.bernoulli.p, BERNOULLI_LIKE)
 _NOISE = (aten.rand_like.default, aten.randn_like.default, aten.uniform.default, aten.normal_functional.default)
 
 
@@ -59,9 +60,23 @@ def with_these_freed(graph: Graph, ops: Collection[Op], context: Context) -> Gra
     """Those of `ops` that are no draws, or are free already, stay as they are."""
     draws = {op: op.but(target=op.target.draw, args=op.args[1:]) if isinstance(op.target, Replay) else op for op in ops}
     known = {op: draw for op, draw in draws.items() if _is_dropout(draw) or draw.target in (*_MASKS, *_NOISE)}
-    dense = {op: draw for op, draw in known.items() if draw.args[0].is_dense(graph.sizes) and not _is_free(graph, draw)}
-    replacements = {op: _freed(op, draw, context.builder(op.origin)) for op, draw in dense.items()}
+    freed = {op: draw for op, draw in known.items() if _suits_a_blank(graph, op, draw) and not _is_free(graph, draw)}
+    replacements = {op: _freed(op, draw, context.builder(op.origin)) for op, draw in freed.items()}
     return graph.replacing(replacements) if replacements else graph
+
+
+def _suits_a_blank(graph: Graph, op: Op, draw: Op) -> bool:
+    """Whether a new tensor with its operand's strides gets the same numbers.
+
+    A GPU's dropout takes another kernel for a misaligned operand, which an input or a slice may be. A replay knows the
+    alignment that forward had.
+    """
+    source = draw.args[0]
+    if not source.is_dense(graph.sizes):
+        return False
+    if target_of(source.device).is_cpu or not _is_dropout(draw) or isinstance(op.target, Replay):
+        return True
+    return graph.root(source) in graph.producer and same_size(source.numel, graph.root(source).numel)
 
 
 def _is_free(graph: Graph, draw: Op) -> bool:

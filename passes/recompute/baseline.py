@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import cut_of
-from lowtide.graph.ir import Graph, Op
+from lowtide.graph.ir import Graph, Intrinsic, Op
 from lowtide.graph.kinds import is_factory, is_heavy, is_inlinable
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.cut import ops_to_repeat
-from lowtide.passes.recompute.repeat import can_run_again, with_repeats
+from lowtide.passes.recompute.repeat import with_repeats
 from lowtide.passes.recompute.stable import stability
 from lowtide.proposals import Context
 
@@ -20,10 +19,7 @@ def partitioned(graph: Graph, context: Context) -> Graph:
         return graph
     graph, boundary = with_boundary(graph, context.model)
     if checkpointed:
-        marked = list(filter(_is_checkpointed_call, graph.ops[:boundary]))
-        for op in (op for op in marked if op.values and not can_run_again(op)):
-            reason = f"the checkpoint saves the result of {op.name}, which cannot draw from a generator of its own"
-            context.refuse("recompute", reason, op.origin)
+        marked = filter(_is_checkpointed_call, graph.ops[:boundary])
         graph = with_repeats(graph, boundary, set(filter(stability(graph, boundary), marked)))
         graph, boundary = with_boundary(graph.but(ops=[_unmarked(op) for op in graph.ops]), context.model)
     fuses = context.options.executor == "inductor"
@@ -37,7 +33,7 @@ def partitioned(graph: Graph, context: Context) -> Graph:
 
 
 def _is_checkpointed_call(op: Op) -> bool:
-    return op.checkpointed and isinstance(op.target, OpOverload) and not op.is_view
+    return op.checkpointed and not isinstance(op.target, Intrinsic) and not op.is_view
 
 
 def _unmarked(op: Op) -> Op:

@@ -9,7 +9,7 @@ import torch
 
 from lowtide.compat.generators import with_generator
 from lowtide.graph.intrinsics import RandomState, Replay, fence
-from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import compares_bits, is_heavy
 from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.recompute.exposure import with_exposed_copied
@@ -42,14 +42,16 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
 
 
 def can_run_again(op: Op) -> bool:
-    """Whether `op` can be repeated without touching the global generator.
+    """Whether backward may repeat `op`.
 
-    A plain draw can, with a generator of its own. Attention with dropout cannot, nor can a custom op, which may draw.
+    A plain draw is repeated with a generator of its own. Attention with dropout needs the global one, and a custom op
+    may have any effect. Those are repeated only under the user's checkpoint, where eager repeats them too.
     """
     if not op.is_ordered:
         return True
-    is_plain_draw = op.is_random and not op.writes and op.named.get("generator") is None
-    return is_plain_draw and with_generator(op.target, op.result.device) is not None
+    if isinstance(op.target, Intrinsic) or op.writes or not op.values or op.named.get("generator") is not None:
+        return False
+    return op.checkpointed or with_generator(op.target, op.result.device) is not None
 
 
 def with_states(ops: Sequence[Op], draws: Collection[Op]) -> tuple[list[Op], dict[Op, Op]]:
@@ -57,12 +59,19 @@ def with_states(ops: Sequence[Op], draws: Collection[Op]) -> tuple[list[Op], dic
     effects = [op for op in ops if op.is_ordered]
     taken = {draw: state for state, draw in pairwise(effects) if isinstance(state.target, RandomState)}
     added = {draw: _state_before(draw) for draw in draws if draw not in taken}
-    return [each for op in ops for each in ((added[op], op) if op in added else (op,))], taken | added
+    recorded = {draw: (state, _for_the_driver(draw)) for draw, state in added.items()}
+    return [each for op in ops for each in recorded.get(op, (op,))], taken | added
+
+
+def _for_the_driver(draw: Op) -> Op:
+    """A custom op would otherwise run inside a segment, where the state cannot be read just before it."""
+    return draw if draw.is_random else draw.but(interpreted=True)
 
 
 def _state_before(draw: Op) -> Op:
     device = draw.result.device
-    size = torch.get_rng_state().numel() if target_of(device).is_cpu else 16
+    reads_the_hosts = target_of(device).is_cpu or with_generator(draw.target, device) is None
+    size = torch.get_rng_state().numel() if reads_the_hosts else 16
     return Op(RandomState(device), (), {}, (Value(f"state_{draw.result}", (size,), (1,), torch.uint8),))
 
 

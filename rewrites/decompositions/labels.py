@@ -29,12 +29,13 @@ _library = torch.library.Library("lowtide", "FRAGMENT")
 _library.define("checked_labels(Tensor labels, SymInt classes, SymInt ignore_index) -> Tensor")
 _library.impl("checked_labels", _checked_labels, "CompositeExplicitAutograd")
 torch.library.register_fake("lowtide::checked_labels", lambda labels, *_: torch.empty_like(labels), lib=_library)
+CHECKED_LABELS = torch.ops.lowtide.checked_labels.default
 
 
 def _classes(scores: Tensor, labels: Tensor, ignore_index: int) -> tuple[int, Tensor, Tensor]:
     """The dimension of the classes; then which labels count, and their indices, both with a 1 at that dimension."""
     dim = min(1, scores.dim() - 1)
-    labels = torch.ops.lowtide.checked_labels(labels.long(), scores.shape[dim], ignore_index)
+    labels = CHECKED_LABELS(labels.long(), scores.shape[dim], ignore_index)
     labels = labels.reshape(1) if scores.dim() == 1 else labels.unsqueeze(dim)
     counts = labels != ignore_index
     return dim, counts, torch.where(counts, labels, 0)
