@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lowtide.cost.estimate import Model
+from lowtide.execute.failures import restoring_generators_on_failure
 from lowtide.graph.ir import Graph, Value, call
 from lowtide.measure.state import SavedState
 from lowtide.runtime.ledger import Ledger
@@ -75,3 +76,17 @@ def test_a_saved_state_restores_any_accelerators_generator(monkeypatch):
     states[0] = "after"
     saved.restore()
     assert states == {0: "before"}
+
+
+def test_a_failed_graph_restores_an_apple_gpus_generator(monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: generator)
+    before = generator.get_state()
+
+    def draw_and_fail():
+        torch.rand(3, generator=generator)
+        raise IndexError
+
+    with pytest.raises(IndexError), restoring_generators_on_failure([torch.device("mps")]):
+        draw_and_fail()
+    assert torch.equal(generator.get_state(), before)

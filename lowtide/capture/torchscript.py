@@ -22,7 +22,7 @@ from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.overrides import is_running_eagerly
 from lowtide.capture.record_calls import UntraceableError, record_calls
 from lowtide.compat import torchscript
-from lowtide.compat.autocast import autocast_types
+from lowtide.compat.devices import autocast_types
 from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
 from lowtide.errors import survive
 from lowtide.options import Options

@@ -16,7 +16,7 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 from torch.fx.experimental import _config as shapes_config
 
-from lowtide.compat.autocast import autocast_types
+from lowtide.compat.devices import autocast_types
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload
 
 

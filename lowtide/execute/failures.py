@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lowtide.compat.devices import default_generator
 from lowtide.execute.codegen import Runnable
 from lowtide.execute.signals import hold_signals, releasing_signals
 from lowtide.graph.sizes import Sizes
@@ -132,14 +133,7 @@ def generators_set_to(devices: Iterable[torch.device], states: Sequence[torch.Ge
 
 
 def generators_of(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    return [generator for generator in map(_default_generator, devices) if generator]
-
-
-def _default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cpu":
-        return torch.default_generator
-    generators = getattr(getattr(torch, device.type, None), "default_generators", ())
-    return generators[device.index or 0] if generators else None
+    return [generator for generator in map(default_generator, devices) if generator]
 
 
 @contextmanager
