@@ -37,10 +37,7 @@ def cases(names, brief=()):
     return [pytest.param(*pair, marks=[pytest.mark.brief] * (pair in brief)) for pair in pairs]
 
 
-@pytest.mark.parametrize(
-    ("name", "executor"),
-    cases(CASES, [("smoothing_and_class_weights", "aten"), ("step_with_offloaded_state", "aten")]),
-)
+@pytest.mark.parametrize(("name", "executor"), cases(CASES, [("smoothing_and_class_weights", "aten")]))
 def test_golden_case(name, executor):
     case = CASES[name]
     (usage, report), eager = observed(case, executor=executor), eager_usage(case)
@@ -55,6 +52,14 @@ def test_golden_case(name, executor):
 def test_architecture(name, cudnn_if_real):
     case = ARCHITECTURES[name]
     assert_no_more_than(observed(case, 1, executor="aten", shard_size=61)[0], eager_usage(case, 1))
+
+
+@pytest.mark.brief
+def test_an_encoder_without_a_mask_gets_a_fused_attention_kernel():
+    """transformers makes a mask for an export, and torch 2.11 tells all compiled code that it is being exported."""
+    usage, report = observed(ARCHITECTURES["vit"], 1, executor="aten")
+    assert "_scaled_dot_product_efficient_attention" in {op.name for plan in report.plans for op in plan.graph.ops}
+    assert_no_more_than(usage, eager_usage(ARCHITECTURES["vit"], 1))
 
 
 @pytest.mark.parametrize(

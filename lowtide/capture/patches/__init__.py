@@ -11,7 +11,9 @@ from lowtide.capture.patches import (  # noqa: F401
     buckets,
     calls,
     checkpoints,
+    device_threads,
     distributions,
+    exporting,
     frames,
     functions,
     lapses,
@@ -31,6 +33,7 @@ from lowtide.capture.patches import (  # noqa: F401
     scopes,
     settings,
     signals,
+    streams,
     threads,
 )
 from lowtide.capture.patches.intercept import (
