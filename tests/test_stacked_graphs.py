@@ -7,6 +7,7 @@ from torch import nn
 
 import lowtide
 from lowtide.measure.meter import working_bytes
+from lowtide.options import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:lowtide. graph break")
 LAYERS, LENGTH = 8, 256
@@ -59,3 +60,11 @@ def test_a_mask_that_changes_between_layers_is_copied_again():
         mask.data.copy_(mask.roll(1, -1) | torch.eye(LENGTH, dtype=torch.bool))
 
     torch.testing.assert_close(gradients(compiled(Stack(shift))), gradients(Stack(shift)))
+
+
+def test_layers_that_no_rule_changes_are_reported():
+    model = lowtide.apply_passes(Stack(), executor="aten", disable=list(RULES), strict=True)
+    hidden, mask = torch.ones(1, 4, 8, requires_grad=True), torch.ones(1, 1, 4, 4, dtype=torch.bool)
+    report = lowtide.explain(model, hidden, mask)
+    assert (report.rewrites, report.peak_after) == ([], report.peak_before)
+    assert len(report.plans) >= LAYERS
