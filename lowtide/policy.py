@@ -80,11 +80,15 @@ class Policy:
     head_widening: float = 4
     # At most this many calls may follow the head in its graph, since they no longer run in generated code.
     calls_after_head: int = 48
-    # A result is small if it has at most this share of the elements of the wide tensor that it comes from.
+    # A result is small if it has at most this share of the elements of the head's.
     small_result: float = 1 / 8
-    # A record ends at this many calls, and once its head has run this often for small results.
+    # A record ends at this many calls, and once its head has run this often for small results. A run on a few rows
+    # counts as their share, but as no less than `least_head_run`.
     longest_record: int = 600
-    most_head_runs: int = 4
+    most_head_runs: int = 8
+    least_head_run: float = 1 / 64
+    # A record's copies may take this many times the bytes of its widest tensor. Eager's loss holds about as many.
+    most_copied: float = 3
     # A graph's outputs are no longer recorded once they have needed this many different compilations.
     most_structures: int = 24
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.execute.on_demand import OnDemandTensor
+from lowtide.lazy.recorder import memory_of
 from lowtide.measure.meter import working_bytes
 from tests.helpers import fired
 
@@ -43,7 +43,7 @@ def eager_and_compiled(width=WIDTH, **options):
 
 
 def is_unread(tensor):
-    return isinstance(tensor, OnDemandTensor) and tensor._waiting is not None and not tensor._waiting[0].is_filled
+    return memory_of(tensor) is not None
 
 
 def assert_each_is_as_eager(uses):
@@ -306,6 +306,25 @@ def test_what_is_kept_of_it_costs_no_more_than_of_a_plain_tensor(keep):
     assert growth(deferring) <= growth(plain) + 1024
 
 
+def test_a_metric_does_not_compute_it():
+    (eager, model), data = eager_and_compiled(budget="min"), batch(1024)
+
+    def metrics(logits):
+        return logits.argmax(-1), logits.detach().log_softmax(-1).amax(), logits[-1].softmax(-1)
+
+    torch.testing.assert_close(metrics(model(*data)[1]), metrics(eager(*data)[1]))
+    assert working_bytes(lambda: metrics(model(*data)[1])) < 4 * LOGITS_BYTES / 2
+
+
+def test_a_cast_under_inference_mode_keeps_its_values():
+    (eager, model), data = eager_and_compiled(), batch()
+    with torch.inference_mode():
+        expected, kept = (each(*data)[1].double().reshape(-1).contiguous() for each in (eager, model))
+    assert is_unread(kept)
+    model.linear.weight.data.mul_(2)
+    torch.testing.assert_close(kept, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_logits_that_are_smaller_than_their_weight_are_computed_at_once():
     (eager, model), data = eager_and_compiled(512), batch(200, 512)
     assert working_bytes(training(model, data)) <= 1.02 * working_bytes(training(eager, data))
@@ -339,7 +358,7 @@ def test_under_autocast_it_holds_the_narrow_weight():
     (eager, model), data = eager_and_compiled(), batch(2 * TOKENS)
     with torch.autocast("cpu", torch.bfloat16):
         expected, logits = eager(*data)[1], model(*data)[1]
-    assert logits._waiting[0].pinned == (model.linear.weight.nbytes + data[0].nbytes) // 2
+    assert memory_of(logits).copied == (model.linear.weight.nbytes + data[0].nbytes) // 2
     torch.testing.assert_close(logits, expected)
 
 

@@ -12,12 +12,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
-from lowtide.capture.outside import programs
-from lowtide.capture.outside.tensor import RecordedTensor
+from lowtide import errors
+from lowtide.lazy import programs
+from lowtide.lazy.recorder import memory_of
+from lowtide.lazy.tensor import LazyTensor
 from lowtide.measure.meter import working_bytes
 from lowtide.policy import changed_policy
 from lowtide.runtime.recording import recording
-from tests.helpers import assert_prepared_same_as_eager, fired
+from tests.helpers import assert_prepared_same_as_eager, assert_same_as_eager, fired
 
 ROWS, LENGTH, WIDTH, VOCAB = 4, 256, 16, 2000
 LOGITS_BYTES = 4 * ROWS * LENGTH * VOCAB
@@ -200,6 +202,9 @@ OTHERS = {
     "checkpoint": lambda z, y, _: checkpoint(cross_entropy, z, y, use_reentrant=False),
     "vmap": lambda z, y, _: torch.vmap(F.cross_entropy)(z, y).mean(),
     "a product": lambda z, y, scored: (z.softmax(-1) @ scored.model.words.weight).square().mean(),
+    "the last token": lambda z, y, _: F.cross_entropy((z * torch.linspace(1, 2, LENGTH)[:, None])[:, -1], y[:, -1]),
+    "each sample": lambda z, y, _: sum(map(F.cross_entropy, (z[:, 1:] + z.detach()[:, :-1]).log_softmax(-1), y[:, 1:])),
+    "each position": lambda z, y, _: z.transpose(0, 1)[3].T.logsumexp(0).sum() + z[2, 5, 7:9].square().sum(),
     "a wide loss": lambda z, y, _: z.sigmoid(),
     "both ways": lambda z, y, _: cross_entropy(z, y) + F.dropout(z).square().mean(),
     # Under the comparison's dispatch modes, Dynamo would mark the function as one to skip.
@@ -260,7 +265,7 @@ def test_a_head_inside_a_context(context):
 
     eager, batch = Inside(), tokens()
     logits, expected = lowtide.apply_passes(copy.deepcopy(eager), **OPTIONS)(batch), eager(batch)
-    assert isinstance(logits, RecordedTensor)
+    assert isinstance(logits, LazyTensor)
     assert (logits.requires_grad, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) == (
         expected.requires_grad,
         True,
@@ -269,12 +274,28 @@ def test_a_head_inside_a_context(context):
     torch.testing.assert_close(logits, expected)
 
 
-def test_small_results_share_one_run_of_the_head():
+def test_small_results_share_one_backward_of_the_head():
     scored, batch = checked(smoothed)
     with recording() as recorded:
-        (loss := scored(batch)).backward()
-        loss.item()
-    assert len(recorded.runs) == 2  # the model, and the head with its loss and backward
+        scored(batch).backward()
+    assert len(recorded.runs) == 4  # the model, the head for each of two results, and one backward for both
+
+
+def test_small_results_are_plain_tensors():
+    eager, batch = Language(), tokens()
+    model = lowtide.apply_passes(copy.deepcopy(eager), **OPTIONS)
+
+    def small_results(logits):
+        return [cross_entropy(logits, batch), *logits.max(-1), logits[:, -1].softmax(-1), logits.new_ones(3)]
+
+    results = small_results(logits := model(batch))
+    assert {type(each) for each in results} == {torch.Tensor}
+    torch.testing.assert_close(results, small_results(expected := eager(batch)))
+    torch.testing.assert_close(
+        torch.tensor([results[0], logits[1, 2, 3]]), torch.stack([results[0], expected[1, 2, 3]])
+    )
+    torch.testing.assert_close(torch.tensor(logits[0, 0, :5].tolist()), expected[0, 0, :5])
+    assert memory_of(logits)
 
 
 def test_a_second_backward_adds_the_same_gradients():
@@ -302,9 +323,18 @@ def test_errors_are_eagers():
     with pytest.raises(ValueError, match="batch_size"):
         cross_entropy(model(batch), batch[1:])
     with pytest.raises(IndexError, match="out of bounds"):
-        cross_entropy(model(batch), batch + VOCAB).item()
+        cross_entropy(model(batch), batch + VOCAB)
     with pytest.raises(IndexError, match="out of bounds"):
-        cross_entropy(model(batch), batch + VOCAB).backward()
+        model(batch)[..., torch.arange(VOCAB + 1)]
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        model(batch).scatter_(-1, batch[..., None] + VOCAB, 0.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        model(batch).logsumexp(-1).add_(1).sum().backward()
+    loss = cross_entropy(model(batch), batch)
+    with torch.no_grad():
+        model.head.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
     log_probs = model(batch).log_softmax(-1)
     loss = log_probs.mean()
     log_probs.add_(1)
@@ -322,7 +352,7 @@ def test_changing_sizes_and_numbers_settle_in_two_compilations():
         with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
             (loss := scored(batch)).backward()
         torch.testing.assert_close(loss, eager(batch))
-    assert programs._compiled.cache_info().currsize == 1
+    assert programs._compiled.cache_info().currsize == 2  # the loss, and its gradient
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -337,12 +367,122 @@ def test_an_evaluation_that_lists_its_losses_keeps_one_record(context):
     assert working_bytes(lambda: evaluate(12)) < 1.2 * working_bytes(lambda: evaluate(2)) < LOGITS_BYTES
 
 
+def with_a_large_weight(prepare):
+    """The head's weight has four fifths of the logits' bytes."""
+    torch.manual_seed(0)
+    return prepare(nn.Sequential(nn.Embedding(VOCAB, 256), nn.Linear(256, VOCAB))), tokens(length=80)
+
+
+def compiled(model, **options):
+    return lowtide.apply_passes(model, **OPTIONS | options)
+
+
+USES = {
+    "a mask": lambda model, y: F.cross_entropy(model(y)[y > 1500], y[y > 1500]),
+    "dropout": lambda model, y: cross_entropy(F.dropout(model(y), 0.1), y),
+    "each sample": lambda model, y: sum(map(F.cross_entropy, model(y), y)),
+    "last tokens of many calls": lambda model, y: sum(F.cross_entropy(model(y)[:, -1], y[:, -1]) for _ in range(8)),
+    "soft labels": lambda model, y: F.cross_entropy(model(y).flatten(0, 1), F.one_hot(y.flatten(), VOCAB) * 0.9),
+    "a product": lambda model, y: (model(y).softmax(-1) @ model[0].weight).square().mean(),
+    "read whole": lambda model, y: torch.no_grad()(model)(y).numpy(),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_record_takes_no_more_than_eagers_tensor(name):
+    def peak(prepare):
+        model, batch = with_a_large_weight(prepare)
+
+        def step():
+            if isinstance(loss := USES[name](model, batch), torch.Tensor):
+                loss.backward()
+            model.zero_grad()
+
+        return working_bytes(step)
+
+    assert peak(compiled) <= 1.02 * peak(lambda model: model)
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda z: z[:, -1].softmax(-1), lambda z: z[0].softmax(-1).detach(), lambda z: z.detach()], ids=str
+)
+def test_what_is_kept_from_each_step_holds_no_more_than_in_eager(keep):
+    def growth(prepare):
+        model, batch = with_a_large_weight(prepare)
+
+        def steps(count):
+            kept = []
+            for _ in range(count):
+                kept.append(keep(model(batch)).detach())
+                model[1].weight.data.add_(1e-3)
+
+        return working_bytes(partial(steps, 7)) - working_bytes(partial(steps, 2))
+
+    assert growth(compiled) <= growth(lambda model: model) + 1024
+
+
+def test_records_share_a_copy_of_the_weight_until_it_changes():
+    eager, batch = with_a_large_weight(lambda model: model)
+    model, kept = compiled(copy.deepcopy(eager)), []
+    with torch.no_grad():
+        assert working_bytes(lambda: [model(batch) for _ in range(8)]) < 2.5 * eager[1].weight.nbytes
+        for _ in range(2):
+            kept.append((model(batch), eager(batch)))
+            for each in (model, eager):
+                each[1].weight.detach().numpy()[:5] += 1
+    torch.testing.assert_close(*zip(*kept, strict=True))
+
+
+def test_a_few_rows_do_not_run_the_whole_head():
+    model, batch = compiled(Language()), tokens()
+    logits = model(batch)
+    with recording() as recorded:
+        scaled = logits[:, :-1] / 0.7
+        assert working_bytes(lambda: scaled[:, -1].softmax(-1).amax().backward(retain_graph=True)) < LOGITS_BYTES / 8
+        for row in range(20):
+            logits[0, row].logsumexp(-1)
+    assert memory_of(logits)
+    assert not recorded.runs
+
+
+@pytest.mark.parametrize("dims", [1, 2])
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_norm_after_a_widening_layer_moves_its_statistics(dims, breaks):
+    class Stem(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.widen = nn.Linear(3, 32) if dims == 1 else nn.Conv2d(3, 32, 1)
+            self.norm = (nn.BatchNorm1d if dims == 1 else nn.BatchNorm2d)(32)
+
+        def forward(self, x):
+            wide = self.widen(x)
+            if breaks:
+                torch._dynamo.graph_break()
+            return self.norm(wide).relu()
+
+    assert_same_as_eager(Stem(), torch.randn((16384, 3) if dims == 1 else (16, 3, 32, 32)) + 1, executor="aten")
+
+
+def test_only_a_matmul_is_a_head():
+    images = torch.randn(4, 3, 16, 16).to(memory_format=torch.channels_last)
+    eager = nn.Conv2d(3, 512, 1).to(memory_format=torch.channels_last)
+    scores = compiled(copy.deepcopy(eager))(images)
+    assert (type(scores), scores.stride()) == (torch.Tensor, eager(images).stride())
+
+
+def test_a_budget_says_that_it_does_not_count_logits_that_are_computed_whole(monkeypatch):
+    monkeypatch.setattr(errors, "_warned", set())
+    model, batch = compiled(Language(), budget=LOGITS_BYTES // 2), tokens()
+    with pytest.warns(lowtide.LowtideWarning, match=r"whole for index \(.*test_outside.py:\d+\). The budget does not"):
+        model(batch)[batch > 5]
+
+
 def test_a_record_is_freed_without_the_collector():
     scored, batch = checked(smoothed)
     gc.disable()
     try:
         logits = scored.model(batch)
-        head = next(iter(logits._waiting[0].refs.values())).call
+        head = memory_of(logits).base.call
         call, loss = weakref.ref(head), smoothed(logits, batch, None)
         del logits, head
         loss.backward()
@@ -373,11 +513,11 @@ def test_the_report_names_the_users_lines():
     report = lowtide.explain(with_passes(Scored(with_metrics), budget="min"), tokens())
     assert {"record_output", "shard"} <= fired(report)
     assert all("test_outside.py" in loop.source for loop in report.loops)
-    (refusal,) = [
-        each for each in lowtide.explain(with_passes(Scored(hooked)), tokens()).refusals if each.rule == "record_output"
-    ]
-    assert "a hook" in refusal.reason
-    assert "test_outside.py" in refusal.source
+    for loss, reader in ((hooked, "a hook"), (OTHERS["a mask"], "index")):
+        refusals = lowtide.explain(with_passes(Scored(loss)), tokens()).refusals
+        (refusal,) = [each for each in refusals if each.rule == "record_output"]
+        assert reader in refusal.reason
+        assert "test_outside.py" in refusal.source
 
 
 def test_a_record_that_keeps_changing_stops_compiling():
@@ -386,7 +526,7 @@ def test_a_record_that_keeps_changing_stops_compiling():
     with changed_policy(most_structures=2), recording() as recorded:
         for count in range(1, 5):
             logits = model(batch)
-            sum(logits[row].amax() for row in range(count)).item()
+            sum([logits] * count).amax()
     assert programs._compiled.cache_info().currsize == 2
     assert any("keeps changing" in refusal.reason for refusal in recorded.refusals)
 

@@ -13,7 +13,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 import lowtide
 from lowtide import patching
 from lowtide.compat.threads import Switch
-from lowtide.execute.on_demand import OnDemandTensor
+from lowtide.lazy.tensor import LazyTensor
 from lowtide.measure.reference import in_float64
 
 PROGRAM = """
@@ -86,7 +86,7 @@ def test_a_lazy_output_outlives_the_patches():
 
     x, weight = torch.randn(64, 8), torch.randn(4096, 8, requires_grad=True)
     _, logits = lowtide.apply_passes(head, executor="aten", shard_size=24, strict=True)(x, weight)
-    assert isinstance(logits, OnDemandTensor)
+    assert isinstance(logits, LazyTensor)
     lowtide.remove_patches()
     holder = torch.empty(0)
     holder.data = logits

@@ -17,8 +17,8 @@ from lowtide.capture.callers import callers_of_next_graph
 from lowtide.capture.eager_reads import eager_reads
 from lowtide.capture.executors import runnable_here
 from lowtide.capture.fallbacks import fall_back
+from lowtide.capture.heads import compile_before_head
 from lowtide.capture.joint import read_joint
-from lowtide.capture.outside.heads import compile_before_head
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.preconditions import unmark_bodies, with_preconditions
 from lowtide.capture.repeatable import recipe_for

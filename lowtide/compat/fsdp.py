@@ -12,6 +12,11 @@ from torch import Tensor, nn
 from lowtide.compat.unwrapping import plain_tensors_in
 
 
+def is_fsdp_hook(hook: Any) -> bool:
+    """FSDP gathers its weights in a hook on each output, which runs without a gradient as well."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+
+
 class Sharded:
     """For the modules that are being called, the innermost first. It is false if nothing in them is sharded.
 

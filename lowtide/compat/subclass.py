@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -38,13 +38,25 @@ def without_class(tensor: Tensor) -> Tensor:
         return torch.ops.aten.alias.default(tensor)
 
 
+def sharing_its_version(tensor: Tensor) -> Tensor:
+    """The same, and a write to either counts as a change of both."""
+    with torch._C._DisableTorchDispatch():
+        return tensor.detach()
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """ATen's own definition of `op` in terms of others, if autograd would have used that."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_composite = op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    return partial(op._op_dk, key) if is_composite else None
+
+
 def without_subclass_functions() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
-
-
-def with_autograd() -> Any:
-    """Inside `__torch_dispatch__`, let autograd see the ops that follow."""
-    return torch.overrides.enable_reentrant_dispatch()
 
 
 def has_own_functions(kind: type) -> bool:

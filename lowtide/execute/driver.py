@@ -17,7 +17,6 @@ from lowtide.execute.failures import never_repeated, noting_partial_updates
 from lowtide.execute.generated import kernels_for
 from lowtide.execute.host_scalars import without_waiting
 from lowtide.execute.intrinsics import add_product, deliver, loop_runner
-from lowtide.execute.on_demand import on_demand_runner
 from lowtide.graph.intrinsics import (
     ACCUMULATE,
     ADD_PRODUCT,
@@ -36,6 +35,8 @@ from lowtide.graph.out_forms import out_form
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.transfers import NEW_HOME, NewHome, Transfer, device_of, home_of, starts_in
 from lowtide.graph.views import views_for
+from lowtide.lazy.programs import DEFERRED, Site
+from lowtide.lazy.starts import deferred_output
 from lowtide.options import Options
 from lowtide.target.segments import Segment, donations, segmented
 
@@ -96,8 +97,9 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         body = body_in_arena(op, body) if options.arena else body
         return Step(loop_runner(target, op.values, body), op.args, op.values)
     if isinstance(target, OnDemand):
-        body = runnable(target.body, Options(executor="aten"))  # it seldom runs, so it is not worth compiling
-        return Step(on_demand_runner(body, op.result), op.args, op.values)
+        return Step(
+            partial(deferred_output, Site(DEFERRED, options, op.origin.source), target.body), op.args, op.values
+        )
     if isinstance(target, Constant):
         return op.but(target=lambda: target.tensor)
     if isinstance(target, (Transfer, NewHome)):

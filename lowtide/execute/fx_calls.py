@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from lowtide.execute.draws import Draw
-from lowtide.execute.on_demand import on_demand_runner
 from lowtide.execute.shards import shards_of
 from lowtide.graph.checks import ASSERT, InRange
 from lowtide.graph.ir import Value
+from lowtide.lazy.programs import DEFERRED, Site
+from lowtide.lazy.starts import deferred_call
+from lowtide.options import Options
 
 
 def for_each_shard(
@@ -46,8 +48,8 @@ def in_memory_of(dead: Tensor, shape: Sequence[int], stride: Sequence[int]) -> T
 
 def on_demand(body: Callable[..., Any], operands: Sequence[Any], *, sizes: Sequence[int], **like: Any) -> Tensor:
     """A tensor that is `body(*operands, *sizes)`, computed when it is first read."""
-    run = on_demand_runner(lambda held, _: body(*held, *sizes), Value("output", **like))
-    return run(list(operands), {})[0]
+    site = Site(DEFERRED, Options(), "")
+    return deferred_call(site, lambda *held: body(*held, *sizes)[0], operands, Value("output", **like))
 
 
 def recorded(draw: Any, device: torch.device, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

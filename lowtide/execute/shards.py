@@ -12,12 +12,11 @@ from torch import Tensor
 
 from lowtide.compat.dataless import has_data
 from lowtide.graph.intrinsics import GATHERED_SHARE
+from lowtide.target.kernels import THIN_ROWS
 
 # Copying the other rows together costs more than running this share of them.
 _FEWEST_SKIPPED = 1 / 16
 _FEWEST_ROWS = 32
-# Below these rows, BLAS may sum a product in one long chain, with five times the usual error.
-_THIN = 16
 
 
 def shards_of(
@@ -45,8 +44,8 @@ def shards_of(
 def _bounds(extent: int, rows: int) -> list[int]:
     """A thin last shard takes rows from the one before it, if that can spare them."""
     starts = list(range(0, extent, rows))
-    if len(starts) > 1 and extent - starts[-1] < _THIN <= rows - _THIN:
-        starts[-1] -= _THIN
+    if len(starts) > 1 and extent - starts[-1] < THIN_ROWS <= rows - THIN_ROWS:
+        starts[-1] -= THIN_ROWS
     return [*starts, extent]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.compat.unwrapping import plain_tensors_in
-from lowtide.execute.on_demand import OnDemandTensor
+from lowtide.lazy.tensor import LazyTensor
 
 # References to one storage are equal, and those to different storages never are, even once these are freed.
 StorageRef = weakref.ref[torch.UntypedStorage]
@@ -47,7 +47,7 @@ def inputs_in(args: Iterable[Any], *, is_first: bool, share: float | None = None
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:
-    is_dense = tensor.layout is torch.strided and not isinstance(tensor, OnDemandTensor)
+    is_dense = tensor.layout is torch.strided and not isinstance(tensor, LazyTensor)
     return tensor.untyped_storage() if is_dense else _NO_STORAGE
 
 

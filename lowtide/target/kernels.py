@@ -23,6 +23,8 @@ from lowtide.target.segments import Segment, donations, segmented
 
 aten = torch.ops.aten
 
+# Below these rows, BLAS may sum a product in one long chain, with five times the usual error.
+THIN_ROWS = 16
 # Inductor gives these a buffer instead of computing them again at each use.
 _SLOW_ON_CPU = {"exp", "log", "log10", "log1p", "log2", "sigmoid", "tanh"}
 # Most of what a loop's body reads is one number for each row, and a GPU computes far quicker than it reads.

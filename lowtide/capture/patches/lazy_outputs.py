@@ -1,4 +1,4 @@
-"""The three places where torch takes an `OnDemandTensor` without dispatching an op to it."""
+"""The three places where torch takes a `LazyTensor` without dispatching an op to it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import product
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -19,12 +18,9 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.library import _scoped_library
 from torch.multiprocessing.reductions import reduce_tensor
 
-from lowtide.capture.outside.tensor import GuardedTensor, RecordedTensor
 from lowtide.capture.patches.intercept import is_in_our_call, may_break_graph
-from lowtide.execute.on_demand import OnDemandTensor
+from lowtide.lazy.tensor import LazyTensor
 from lowtide.patching import Need, declare
-
-_KINDS = OnDemandTensor, RecordedTensor, GuardedTensor
 
 
 @contextmanager
@@ -49,19 +45,19 @@ def _settling_before_assigning_data() -> Iterator[None]:
 
 def _settle(objects: list[Any]) -> None:
     for each in objects:
-        if type(each) in _KINDS:
+        if type(each) is LazyTensor:
             each.settle()
 
 
-def _as_plain_argument(builder: Any, tensor: OnDemandTensor) -> Any:
+def _as_plain_argument(builder: Any, tensor: LazyTensor) -> Any:
     """Dynamo gives its graph `tensor.plain` for such an argument, and does not break the graph at each use.
 
     Guards read the attribute too, even for an `isinstance`. So a tensor that the code only hands on stays opaque, and
     so does one that crosses a graph break, where wrappers such as accelerate's look at every output. Our own
-    compiled code leaves a recorded tensor opaque too, so that it goes on recording.
+    compiled code leaves it opaque too, so that it goes on recording.
     """
     output = builder.tx.output
-    goes_on_recording = isinstance(tensor, RecordedTensor) and is_in_our_call() and may_break_graph()
+    goes_on_recording = is_in_our_call() and may_break_graph()
     if output.should_exit or ((goes_on_recording or _is_past_a_graph_break()) and not output.root_tx.one_graph):
         return builder.wrap_user_defined(tensor)
     builder.install_guards(GuardBuilder.TYPE_MATCH)
@@ -75,17 +71,17 @@ def _is_past_a_graph_break() -> bool:
     return any(frame.f_code in orig_code_map for frame, _ in traceback.walk_stack(None))
 
 
-def _for_another_process(tensor: OnDemandTensor) -> Any:
+def _for_another_process(tensor: LazyTensor) -> Any:
     return reduce_tensor(tensor._leaf() if tensor.is_leaf else tensor)
 
 
 @contextmanager
 def _listed(handler: Any, *tables: Any) -> Iterator[None]:
     for table in tables:
-        table.update(dict.fromkeys(_KINDS, handler))
+        table[LazyTensor] = handler
     yield
-    for table, kind in product(tables, _KINDS):
-        del table[kind]
+    for table in tables:
+        del table[LazyTensor]
 
 
 declare("aten::_has_compatible_shallow_copy_type", _settling_before_assigning_data, Need.LAZY_OUTPUTS)

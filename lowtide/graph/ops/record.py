@@ -122,5 +122,10 @@ class OpInfo:
     contiguous_statistics: bool = False
     # Its kernel may rely on its operands' layouts, so a shard must be laid out as the whole tensor was.
     keeps_layouts: bool = False
+    # A lazy tensor may record it: it has no effect that its schema hides, as batch norm's hides a write. That holds for
+    # all pointwise ops, reductions, gathers and scatters.
+    can_wait: bool = False
+    # It raises for some values of its operands, other than an index that is out of range.
+    checks_values: bool = False
     # Outside Inductor it has only reference code, whose temporaries the memory model does not know.
     needs_compiling: bool = False

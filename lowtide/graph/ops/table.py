@@ -22,6 +22,7 @@ from lowtide.graph.sizes import Sizes, concrete, evaluate
 ENTRIES: dict[str, OpInfo] = {}
 _USERS: dict[OpOverload, OpInfo] = {}
 _UNKNOWN = OpInfo()
+_PLAIN = {Kind.POINTWISE, Kind.REDUCTION, Kind.GATHER, Kind.SCATTER}
 
 
 @remembered
@@ -47,6 +48,9 @@ def _looked_up(target: OpOverload | HigherOrderOperator) -> OpInfo:
     if traits.pointwise or entry.kind is Kind.POINTWISE:  # `max` has pointwise overloads and reducing ones
         entry = replace(entry, kind=Kind.POINTWISE, split=splits.elementwise)
     pure = not (traits.ordered or traits.random or traits.written)
+    functional = ENTRIES.get(name.removesuffix("_"), entry)
+    can_wait = target.namespace == "aten" and (functional.can_wait or bool({entry.kind, functional.kind} & _PLAIN))
+    entry = replace(entry, can_wait=can_wait)
     return replace(entry, pure=pure, needs_compiling=entry.needs_compiling or target.namespace == "inductor")
 
 
@@ -79,6 +83,7 @@ BIAS_AND_EITHER = ((0, 1), (0, 2))
 _SIZE = splits.sized_as_result("size")
 
 # Pointwise ops. One that torch tags as such needs an entry only if there is more to say.
+_op("zero", can_wait=True)
 _op("fill lift_fresh_copy full_like zeros_like ones_like hardswish leaky_relu floor_divide", Kind.POINTWISE)
 _op("neg div clone _to_copy convert_element_type", Kind.POINTWISE, linear=FIRST)
 _op("add sub rsub", Kind.POINTWISE, linear=BOTH)
@@ -101,9 +106,10 @@ _op(
     "exp exp_ exp2 exp2_ expm1 expm1_ log log_ log2 log2_ log10 log10_ log1p log1p_ logit logit_ logaddexp logaddexp2"
     " xlogy xlogy_ special_xlog1py special_log_ndtr special_erfcx sin sin_ cos cos_ sinc sinc_ sinh sinh_ cosh cosh_"
     " tanh tanh_ asin asin_ acos acos_ asinh asinh_ acosh acosh_ atanh atanh_ erf erf_ erfc erfc_ erfinv erfinv_"
-    " erf_inv erfcx sigmoid sigmoid_ silu silu_ gelu_ softplus log_sigmoid_forward logspace log_add_exp log_sum_exp",
+    " erf_inv erfcx sigmoid sigmoid_ silu silu_ gelu_ softplus logspace log_add_exp log_sum_exp",
     transcendental=True,
 )
+_op("log_sigmoid_forward", transcendental=True, can_wait=True)
 _op("complex polar", split=splits.elementwise)
 _op("hardshrink_backward softshrink_backward rrelu_with_noise_backward", linear=FIRST, split=splits.elementwise)
 _op("native_dropout", scratch=Scratch.CPU_TEMPORARY)
@@ -127,17 +133,17 @@ _op("view_as_real view_as_complex", split=splits.complex_parts)
 _op("as_strided as_strided_ as_strided_copy", reads_storage=True)
 
 # Ops that move elements.
-_op("cat", linear=FIRST, split=splits.along_dim, aligned=True, direct_out=True)
-_op("stack", linear=FIRST, split=splits.stack)
-_op("tril triu", linear=FIRST, split=splits.leading(2))
-_op("roll", linear=FIRST, split=splits.along_dims)
+_op("cat", linear=FIRST, split=splits.along_dim, aligned=True, direct_out=True, can_wait=True)
+_op("stack", linear=FIRST, split=splits.stack, can_wait=True)
+_op("tril triu", linear=FIRST, split=splits.leading(2), can_wait=True)
+_op("roll", linear=FIRST, split=splits.along_dims, can_wait=True)
 _op("flip rev", Kind.GATHER, linear=FIRST, split=splits.along_dims)
 _op("repeat", Kind.GATHER, linear=FIRST, split=splits.repeat)
 _op("_unsafe_masked_index", Kind.GATHER, linear=FIRST)
 _op("gather", Kind.GATHER, linear=FIRST, split=splits.gather, aligned=True, direct_out=True)
 _op("index _unsafe_index", Kind.GATHER, linear=FIRST, split=splits.index)
 _op("index_select", Kind.GATHER, linear=FIRST, split=splits.index_select, direct_out=True)
-_op("embedding", Kind.GATHER, split=splits.embedding)
+_op("embedding", Kind.GATHER, split=splits.embedding, checks_values=True)
 _op(
     "embedding_dense_backward",
     linear=FIRST,
@@ -154,7 +160,7 @@ _op("scatter", **_ALIGNED, linear=((0, 3),))
 _op("scatter_add", **_ALIGNED, linear=((0, 3),), split_into_zeros=splits.summed_along_dim)
 _op("scatter_reduce", **_ALIGNED)
 _op("index_add", Kind.SCATTER, linear=((0, 3),), split=splits.index_update, split_into_zeros=splits.summed_along_dim)
-_op("index_copy index_fill index_reduce", split=splits.index_update)
+_op("index_copy index_fill index_reduce", split=splits.index_update, can_wait=True)
 _op(
     "index_put _unsafe_index_put",
     Kind.SCATTER,
@@ -177,10 +183,10 @@ _op("min all", Kind.REDUCTION, split=splits.reduction(Combiner.MIN))
 _op("prod argmax argmin var var_mean linalg_vector_norm", Kind.REDUCTION, split=splits.reduction())
 _op("logsumexp", Kind.REDUCTION, split=splits.reduction(), transcendental=True, scratch=Scratch.CPU_TEMPORARY)
 _op("prepare_softmax_online", Kind.REDUCTION, transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
-_op("nansum aminmax std std_mean count_nonzero kthvalue median nanmedian mode", split=splits.reduction())
+_op("nansum aminmax std std_mean count_nonzero kthvalue median nanmedian mode", split=splits.reduction(), can_wait=True)
 
 # Ops that work along one dimension.
-_SOFTMAX: dict[str, Any] = {"split": splits.along_dim, "transcendental": True}
+_SOFTMAX: dict[str, Any] = {"split": splits.along_dim, "transcendental": True, "can_wait": True}
 _op("_softmax _log_softmax", **_SOFTMAX, scratch=Scratch.CONTIGUOUS_OPERANDS, direct_out=True)
 _op("_safe_softmax", **_SOFTMAX, scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.MASK)
 _op("_log_softmax_backward_data", **_SOFTMAX, linear=FIRST, scratch=Scratch.CONTIGUOUS_OPERANDS, direct_out=True)
@@ -193,14 +199,14 @@ _op(
 )
 _op("_masked_softmax", transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op("_masked_softmax_backward", linear=FIRST, transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
-_op("cumsum", linear=FIRST, split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, direct_out=True)
-_op("cumprod", split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS)
-_op("logcumsumexp", split=splits.along_dim, transcendental=True)
+_op("cumsum", linear=FIRST, split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, direct_out=True, can_wait=True)
+_op("cumprod", split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, can_wait=True)
+_op("logcumsumexp", split=splits.along_dim, transcendental=True, can_wait=True)
 _op("_logcumsumexp", transcendental=True)
-_op("cummax cummin glu", split=splits.along_dim)
+_op("cummax cummin glu", split=splits.along_dim, can_wait=True)
 _op("glu_backward", linear=FIRST, split=splits.along_dim)
-_op("sort", split=splits.along_dim, scratch=Scratch.SORTED_ROWS)
-_op("topk", split=splits.along_dim, scratch=Scratch.DIGIT_COUNTS)
+_op("sort", split=splits.along_dim, scratch=Scratch.SORTED_ROWS, can_wait=True)
+_op("topk", split=splits.along_dim, scratch=Scratch.DIGIT_COUNTS, can_wait=True)
 _op("_fft_r2c _fft_c2r _fft_c2c", split=splits.along_dims)
 _op("bucketize searchsorted", split=splits.among_sorted)
 
@@ -353,7 +359,9 @@ _op("_low_memory_max_pool_offsets_to_indices", Kind.GATHER, **_LOW_MEMORY)
 # Losses, and the remaining derivatives.
 _op("bounded_ctc_loss", split=splits.alignments, transcendental=True, scratch=_alignment_tables)
 _op("bounded_ctc_loss_backward", linear=FIRST, split=splits.alignments, transcendental=True, scratch=_alignment_tables)
-_op("binary_cross_entropy_with_logits", transcendental=True, scratch=Scratch.GPU_TWO_TEMPORARIES)
+_op("binary_cross_entropy_with_logits", transcendental=True, scratch=Scratch.GPU_TWO_TEMPORARIES, can_wait=True)
+_op("mse_loss smooth_l1_loss huber_loss soft_margin_loss", can_wait=True)
+_op("nll_loss_forward nll_loss2d_forward binary_cross_entropy", can_wait=True, checks_values=True)
 _op(
     "nll_loss_backward nll_loss2d_backward mse_loss_backward huber_loss_backward smooth_l1_loss_backward"
     " soft_margin_loss_backward binary_cross_entropy_backward multi_margin_loss_backward _ctc_loss_backward"

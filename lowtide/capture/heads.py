@@ -1,6 +1,6 @@
-"""Finds a head at the end of Dynamo's graph: a call whose wide result leaves the graph without meeting a loss.
+"""Finds a head at the end of Dynamo's graph: a matmul whose wide result leaves the graph without meeting a loss.
 
-The graph is cut there. What comes before is compiled, and the rest runs call by call, on recorded tensors.
+The graph is cut there. What comes before is compiled, and the rest runs call by call, on lazy tensors.
 """
 
 from __future__ import annotations
@@ -12,17 +12,14 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, nn
-from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 
 from lowtide.capture.origins import line_of, origin_of
-from lowtide.capture.outside.memory import Record, finish_earlier_records
-from lowtide.capture.outside.programs import RULE, Site
-from lowtide.capture.outside.tensor import graph_line, start_record
 from lowtide.capture.scalars import Compiler
 from lowtide.compat.autograd import is_differentiated_as_usual, is_in_backward
 from lowtide.compat.batching import is_wrapped
 from lowtide.compat.dataless import has_data
-from lowtide.compat.dispatch import tree_leaves, tree_map
+from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
 from lowtide.compat.dynamo_graphs import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
@@ -31,16 +28,17 @@ from lowtide.compat.dynamo_graphs import (
     module_like,
     storage_of,
 )
+from lowtide.compat.subclass import composite_kernel
 from lowtide.compat.symbolic import hint_of
+from lowtide.lazy import rules
+from lowtide.lazy.programs import RECORDED, Site
+from lowtide.lazy.recorder import graph_line
+from lowtide.lazy.starts import is_product, is_worth_recording, recorded_head
+from lowtide.lazy.tensor import LazyTensor
 from lowtide.options import Options
-from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
 from lowtide.remarks import Rewrite, note_rewrite
 from lowtide.runtime.steps import note_weights
-
-# A record may hold a head's operands if they take no more than its result would in float32: the loss that follows
-# makes several such tensors. Later operands may take twice that.
-_BYTES_PER_ELEMENT, _ROOM_PER_ELEMENT = 4, 8
 
 
 def compile_before_head(
@@ -49,7 +47,7 @@ def compile_before_head(
     """Give `compiler` the graph up to its head, or all of it if it has none. The result has the whole's signature."""
     nodes = list(module.graph.nodes)
     tensors = [each for each in inputs if isinstance(each, Tensor)]
-    if not options.allows(RULE) or not all(map(has_data, tensors)) or not (heads := _heads(nodes, inputs)):
+    if not options.allows(RECORDED) or not all(map(has_data, tensors)) or not (heads := _heads(nodes, inputs)):
         return compiler(module, list(inputs))
     start = nodes.index(heads[0])
     before, after = nodes[:start], nodes[start:]
@@ -57,7 +55,7 @@ def compile_before_head(
         node for node in _crossing(before, after) if node.op != "placeholder" and node.target is not ENTER_AUTOCAST
     ]
     run = compiler(module_like(module, _graph_of(before, after, crossing)), list(inputs)) if _computes(before) else None
-    site = Site(options, origin_of(heads[0]).source)
+    site = Site(RECORDED, options, origin_of(heads[0]).source)
     rest = _rest_of(nodes, after, crossing, heads)
     return partial(_run, run, rest, site)
 
@@ -104,18 +102,45 @@ def _is_head(node: Node, weights: Collection[Node]) -> bool:
         return False
     is_widening = _elements(result) > policy().head_widening * max(map(_elements, computed))
     # Sizes that change are judged again at each call.
-    return is_widening and (
-        not isinstance(result.numel(), int) or _is_worth(_elements(result), list(operands.values()))
-    )
+    copied = sum(_elements(value) for each, value in operands.items() if each in weights)
+    is_worth = not isinstance(result.numel(), int) or is_worth_recording(result.nbytes, copied * result.itemsize)
+    return is_widening and is_worth and any(map(is_product, _recordable_ops(node) or ()))
 
 
-def _is_worth(elements: int, operands: Sequence[Tensor]) -> bool:
-    held = sum(_elements(operand) * operand.itemsize for operand in operands)
-    return _BYTES_PER_ELEMENT * elements >= max(held, policy().on_demand_bytes)
+def _recordable_ops(node: Node) -> list[Any] | None:
+    """The ATen ops that `node` calls, found on its fake tensors. None if one of them could not be in a record."""
+
+    def example(source: Node) -> Any:
+        value = _value(source)  # under autocast the operands' types may differ, so all become one
+        return value.detach().float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    try:
+        with _value(node).fake_mode, torch.no_grad():
+            args, kwargs = map_arg((node.args, node.kwargs), example)
+            with _OnlyRecordable() as seen:
+                getattr(Interpreter(nn.Module(), graph=Graph()), node.op)(node.target, args, kwargs)
+    except Exception:
+        return None
+    return seen.ops
+
+
+class _OnlyRecordable(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kernel := composite_kernel(func):
+            with self:
+                return kernel(*args, **kwargs or {})
+        if not (func.namespace == "prim" or rules.is_view(func) or rules.can_wait(func) or is_product(func)):
+            raise rules.Unrecordable(func)
+        self.ops.append(func)
+        return func(*args, **kwargs or {})
 
 
 def _only_returns(after: Sequence[Node], heads: Sequence[Node]) -> bool:
-    """Whether the heads' results stay wide until they are returned, and all else that follows is light."""
+    """Whether the heads' results stay wide and lazy until they are returned, and all else that follows is light."""
     wide, least = set(heads), min(_elements(_value(head)) for head in heads)
     for node in after[:-1]:
         value = _value(node)
@@ -126,7 +151,10 @@ def _only_returns(after: Sequence[Node], heads: Sequence[Node]) -> bool:
         is_wide = _elements(value) > least / policy().head_widening
         if is_wide == wide.isdisjoint(node.all_input_nodes):
             return False
-        wide |= {node} if is_wide else set()
+        if is_wide:
+            if (ops := _recordable_ops(node)) is None or any(map(is_product, ops)):
+                return False
+            wide.add(node)
     return not wide.isdisjoint(after[-1].all_input_nodes)
 
 
@@ -165,14 +193,23 @@ def _rest_of(
     given = [*(node for node in nodes if node.op == "placeholder"), *crossing]
     copies = {node: graph.placeholder(node.name) for node in given}
     contexts = [node for node in _crossing(nodes[: -len(after)], after) if node.target is ENTER_AUTOCAST]
+    private = _private(given, after, heads)
     for node in [*contexts, *_grad_switches(nodes[: -len(after)])[-1:], *after]:
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         copy.type, copy.meta = None, {"line": line_of(node), "is_head": node in heads}
+        copy.meta["private"] = [copies[source] for source in node.all_input_nodes if source in private]
     return GraphModule(nn.Module(), graph)
 
 
+def _private(given: Sequence[Node], after: Sequence[Node], heads: Sequence[Node]) -> set[Node]:
+    """The first part's results whose memory only the heads see, so that a record need not copy them."""
+    tensors = [node for node in given if isinstance(_value(node), Tensor)]
+    others = {source for node in after if node not in heads for source in node.all_input_nodes}
+    seen = {storage_of(_value(node)) for node in tensors if node.op == "placeholder" or node in others}
+    return {node for node in tensors if storage_of(_value(node)) not in seen}
+
+
 def _run(compiled: Callable[..., Any] | None, rest: GraphModule, site: Site, *args: Any) -> Any:
-    finish_earlier_records()
     return _Recorder(rest, site).run(*args, *(compiled(*args) if compiled else ()), enable_io_processing=False)
 
 
@@ -198,30 +235,12 @@ class _Recorder(Interpreter):
         is_plain = all(type(operand) in (Tensor, nn.Parameter) for operand in operands)
         if not is_plain or is_in_backward() or not is_differentiated_as_usual():
             return head(*args, **kwargs)
-        elements = _foreseen_elements(head, args, kwargs)
-        if not _is_worth(elements, operands):
-            return head(*args, **kwargs)
-        install_patches(Need.LAZY_OUTPUTS)
-        result = start_record(Record(self.site, _ROOM_PER_ELEMENT * elements), head, args, kwargs)
-        detail = f"the output {list(result.shape)} records what is done to it, and the record is compiled"
-        note_weights(operands)
-        note_rewrite(Rewrite(RULE, detail, self.site.source))
+        result = recorded_head(self.site, head, args, kwargs, [self.env[each] for each in node.meta["private"]])
+        if isinstance(result, LazyTensor):
+            detail = f"the output {list(result.shape)} records what is done to it, and the record is compiled"
+            note_weights(operands)
+            note_rewrite(Rewrite(RECORDED, detail, self.site.source))
         return result
-
-
-def _foreseen_elements(head: Callable[..., Any], args: Any, kwargs: Any) -> int:
-    """0 if the head cannot run without data. Under autocast its operands' types may differ, so all become one."""
-
-    def like(leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return torch.empty(leaf.shape, dtype=torch.float32 if leaf.is_floating_point() else leaf.dtype, device="meta")
-
-    args, kwargs = tree_map(like, (args, kwargs))
-    try:
-        return head(*args, **kwargs).numel()
-    except (RuntimeError, NotImplementedError):
-        return 0
 
 
 def _value(node: Node) -> Any:

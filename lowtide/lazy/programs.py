@@ -15,52 +15,64 @@ from torch import Tensor
 
 from lowtide import registrations
 from lowtide.capture.origins import Line
-from lowtide.capture.outside.calls import Call, Ref, differentiated_for, needed_by
 from lowtide.compat.dispatch import named_arguments
 from lowtide.compat.schemas import gives_one_tensor, number_arguments, shape_arguments
 from lowtide.compat.subclass import as_on_a_new_thread
+from lowtide.lazy.calls import Call, Ref, Source, differentiated_for, needed_by
 from lowtide.options import Options
+from lowtide.policy import policy
 
-RULE = "record_output"
+RECORDED, DEFERRED = "record_output", "defer_output"
 
 
 @dataclass
 class Site:
-    """A compiled graph whose outputs are recorded. `structures` are the functions that its records have needed."""
+    """A graph's output that `rule` made lazy. `structures` are the functions that its records have had compiled."""
 
+    rule: str
     options: Options
     source: str
     structures: frozenset[str] = frozenset()
 
+    @property
+    def keeps_changing(self) -> bool:
+        return len(self.structures) >= policy().most_structures
+
 
 @dataclass(frozen=True)
 class Outcome:
-    values: dict[Call, Sequence[Tensor]]
-    gradients: dict[Call, Tensor | None]
+    values: Sequence[Tensor]
+    gradients: Mapping[Source, Tensor | None]
 
 
-def run_compiled(site: Site, wanted: Sequence[Call], tangents: Mapping[Call, Tensor]) -> Outcome:
-    """The results of `wanted`, and the gradients that `tangents` give to the copied operands."""
-    source = _Source(wanted, tangents)
-    site.structures |= {source.text}
-    options = replace(site.options, disable=site.options.disable | {RULE}, offload=None)
-    function = _compiled(source.text, tuple(source.lines), options, registrations.version())
+def run(site: Site, wanted: Sequence[Call], tangents: Mapping[Call, Tensor], *, compiled: bool) -> Outcome:
+    """The results of `wanted`, and the gradients that `tangents` give to the sources."""
+    program = _Program(wanted, tangents)
+    function = _function(program.text, tuple(program.lines))
+    if compiled:
+        site.structures |= {program.text}
+        options = replace(site.options, disable=site.options.disable | {RECORDED, DEFERRED}, offload=None)
+        function = _compiled(function, options, registrations.version())
     with as_on_a_new_thread(), torch.set_grad_enabled(bool(tangents)):
-        copies = [
-            call.copy.detach().requires_grad_(call in source.trained) for call in source.copies if call.copy is not None
-        ]
-        values, gradients = function(*copies, *source.numbers, *tangents.values())
-    return Outcome(dict(zip(wanted, values, strict=True)), dict(zip(source.trained, gradients, strict=True)))
+        sources = [source.value.detach().requires_grad_(source in program.trained) for source in program.sources]
+        values, gradients = function(*sources, *program.numbers, *tangents.values())
+    return Outcome(values, dict(zip(program.trained, gradients, strict=True)))
 
 
 @lru_cache(maxsize=256)
-def _compiled(text: str, lines: tuple[Line | None, ...], options: Options, _: int) -> Callable[..., Any]:
-    from lowtide.capture.function import compile_function  # its backend is what makes records
-
-    names: dict[str, Any] = {"torch": torch}
+def _function(text: str, lines: tuple[Line | None, ...]) -> Callable[..., Any]:
+    names: dict[str, Any] = {"torch": torch, "device": torch.device}
     names |= {f"at{index}": _caller_at(line) for index, line in enumerate(lines)}
     exec(compile(text, "<lowtide record>", "exec"), names)
-    return compile_function(names["record"], options)
+    return names["record"]
+
+
+@lru_cache(maxsize=256)
+def _compiled(function: Callable[..., Any], options: Options, _: int) -> Callable[..., Any]:
+    # The compiler makes lazy tensors, and their records go through the compiler: the one import that points upward.
+    from lowtide.capture.function import compile_function
+
+    return compile_function(function, options)
 
 
 def _caller_at(line: Line | None) -> Callable[..., Any]:
@@ -69,39 +81,34 @@ def _caller_at(line: Line | None) -> Callable[..., Any]:
     return FunctionType(code.replace(co_filename=line.file, co_firstlineno=line.number) if line else code, globals())
 
 
-class _Source:
+class _Program:
     """The text has no size and no number that may change between steps. Those are `numbers`, and are passed in."""
 
     def __init__(self, wanted: Sequence[Call], tangents: Mapping[Call, Tensor]) -> None:
         calls = needed_by([*wanted, *tangents])
-        self.copies = [call for call in calls if call.op is None]
-        self.trained = [call for call in differentiated_for(tangents) if call.op is None]
+        self.sources = [call for call in calls if isinstance(call, Source)]
+        self.trained = [call for call in differentiated_for(tangents) if isinstance(call, Source)]
         self.numbers: list[Any] = []
         self.lines: dict[Line | None, str] = {}
-        self._names = {call: [f"copy{index}"] for index, call in enumerate(self.copies)}
+        self._names: dict[Call, list[str]] = {call: [f"source{index}"] for index, call in enumerate(self.sources)}
         self._sizes: dict[int, str] = {}
         self._body: list[str] = []
-        for call in self.copies:
-            self._note_sizes(call)
-        kept, last_write = {}, max((call.number for call in calls if call.is_write), default=-1)
-        for call in (call for call in calls if call.op is not None):
+        for source in self.sources:
+            self._note_sizes(source)
+        for call in (call for call in calls if not isinstance(call, Source)):
             self._write_call(call)
-            if call in tangents or call in wanted:
-                names = self._names[call]
-                kept[call] = [self._assigned(f"{x}.clone()") for x in names] if call.number < last_write else names
         given = [f"tangent{index}" for index in range(len(tangents))]
-        outputs, inputs = [kept[call][0] for call in tangents], [self._names[call][0] for call in self.trained]
-        gradients = f"torch.autograd.grad({_list(outputs)}, {_list(inputs)}, {_list(given)}, allow_unused=True)"
-        values = _list([_list([f"{name}.detach()" for name in kept[call]]) for call in wanted])
+        outputs, inputs = (_list([self._names[call][0] for call in each]) for each in (tangents, self.trained))
+        gradients = f"torch.autograd.grad({outputs}, {inputs}, {_list(given)}, allow_unused=True)" if tangents else "()"
+        values = _list([self._names[call][0] for call in wanted])
         numbers = [f"number{index}" for index in range(len(self.numbers))]
-        parameters = ", ".join([*(self._names[call][0] for call in self.copies), *numbers, *given])
-        body = [*self._body, f"return {values}, {gradients if tangents else '()'}"]
-        self.text = "\n    ".join([f"def record({parameters}):", *body])
+        parameters = ", ".join([*(self._names[call][0] for call in self.sources), *numbers, *given])
+        self.text = "\n    ".join([f"def record({parameters}):", *self._body, f"return {values}, {gradients}"])
 
     def _write_call(self, call: Call) -> None:
-        assert call.op
         named = named_arguments(call.op, tuple(call.args), dict(call.kwargs))
-        arguments = [f"{name}=" * (name in call.kwargs) + self._text(x, name, call) for name, x in named.items()]
+        texts = {name: self._text(argument, name, call) for name, argument in named.items()}
+        arguments = [f"{name}={text}" if name in call.kwargs else text for name, text in texts.items()]
         # A float that changes becomes a tensor, which may take another overload.
         op = call.op.overloadpacket if any(type(x) is float for x in named.values()) else call.op
         caller = self.lines.setdefault(call.line, f"at{len(self.lines)}")
@@ -111,10 +118,10 @@ class _Source:
         self._note_sizes(call)
 
     def _text(self, argument: Any, name: str, call: Call) -> str:
-        assert call.op
         if isinstance(argument, Ref):
             is_cut = argument.call.is_differentiable and not (call.is_differentiable and argument.requires_grad)
-            return self._names[argument.call][argument.index] + ".detach()" * is_cut
+            variable = self._names[argument.call][argument.index]
+            return f"{variable}.detach()" if is_cut else variable
         if isinstance(argument, (list, tuple)):
             return _list([self._text(each, name, call) for each in argument])
         if isinstance(argument, float) and not math.isfinite(argument):

@@ -1,0 +1,141 @@
+"""Recorded calls, which have not run. Each refers only to earlier ones, so unused ones are freed at once."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.capture.origins import Line
+from lowtide.compat.dispatch import tree_leaves, tree_map
+from lowtide.compat.schemas import traits_of
+
+_numbers = count()
+
+
+@dataclass(eq=False)
+class Call:
+    """`op(*args, **kwargs)`, with a `Ref` for each tensor.
+
+    `results` are meta tensors; a write has none. `after` are the latest writes to the memory that the call reads.
+    """
+
+    op: Any
+    results: Sequence[Tensor]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    after: Sequence[Call] = ()
+    line: Line | None = None
+    is_differentiable: bool = False
+    number: int = field(default_factory=_numbers.__next__, init=False)
+
+    def __post_init__(self) -> None:
+        self.operands: list[Ref] = [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Ref)]
+        self.earlier: list[Call] = [*(operand.call for operand in self.operands), *self.after]
+        # The copies that it keeps alive, with their bytes, by the number of their source.
+        self.copies: dict[int, int] = {key: size for call in self.earlier for key, size in call.copies.items()}
+
+    @property
+    def is_write(self) -> bool:
+        return not self.results
+
+    @property
+    def is_view(self) -> bool:
+        return traits_of(self.op).aliases_first and not self.is_write
+
+
+class Source(Call):
+    """A real tensor that calls read. Nobody else may write to `value`.
+
+    The gradient goes to `edge`. `weight` is the parameter that `value` was copied from, if there is one.
+    """
+
+    def __init__(self, value: Tensor, copied: int, edge: Tensor | None = None, weight: Tensor | None = None) -> None:
+        super().__init__(None, [meta_like(value)], is_differentiable=edge is not None)
+        self.value, self.edge, self.weight = value, edge, weight
+        self.copies = {self.number: copied}
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(self, 0, self.is_differentiable)
+
+
+class Watch:
+    """Says whether somebody may see or change one tensor's gradient. It keeps nothing alive."""
+
+    def __init__(self) -> None:
+        self.is_asked_for = False
+        self.tensor: Callable[[], Tensor | None] = lambda: None
+
+    def on(self, tensor: Tensor) -> Watch:
+        self.tensor = weakref.ref(tensor)
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        tensor = self.tensor()
+        return self.is_asked_for or (tensor is not None and tensor.retains_grad)
+
+
+@dataclass(frozen=True, eq=False)
+class Ref:
+    """One result of a call. `requires_grad` says whether its reader's gradient goes on into that call."""
+
+    call: Call
+    index: int = 0
+    requires_grad: bool = False
+    watch: Watch = field(default_factory=Watch)
+
+    @property
+    def like(self) -> Tensor:
+        return self.call.results[self.index]
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def needed_by(wanted: Iterable[Call], goes_on: Callable[[Call], bool] = lambda _: True) -> list[Call]:
+    """`wanted` and the calls that they depend on, in the order in which they were made."""
+    found = set(pending := list(wanted))
+    while pending:
+        if goes_on(call := pending.pop()):
+            fresh = set(call.earlier) - found
+            found |= fresh
+            pending += fresh
+    return sorted(found, key=lambda call: call.number)
+
+
+def differentiated_for(wanted: Iterable[Call]) -> list[Call]:
+    """The calls that the gradients of `wanted` may go through."""
+    return [call for call in needed_by(wanted, lambda call: call.is_differentiable) if call.is_differentiable]
+
+
+def replay(calls: Sequence[Call], wanted: Sequence[Ref]) -> list[Tensor]:
+    """Run `calls` one by one, and free each result after its last use, as eager would have."""
+    last_reader = {operand.call: call for call in calls for operand in call.operands}
+    kept, made = {ref.call for ref in wanted}, dict[Call, Sequence[Tensor]]()
+    for call in calls:
+        if isinstance(call, Source):
+            made[call] = [call.value]
+            continue
+        args, kwargs = tree_map(lambda x: made[x.call][x.index] if isinstance(x, Ref) else x, (call.args, call.kwargs))
+        results = tree_leaves(call.op(*args, **kwargs))
+        made[call] = results if call.is_view else list(map(laid_out, results, call.results))
+        del args, kwargs, results
+        for spent in {operand.call for operand in call.operands if last_reader[operand.call] is call} - kept:
+            del made[spent]
+    return [made[ref.call][ref.index] for ref in wanted]
+
+
+def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor` at the start of a storage, with the strides that later views were made for."""
+    strides = zip(like.shape, tensor.stride(), like.stride(), strict=True)
+    if not tensor.storage_offset() and all(size == 1 or actual == expected for size, actual, expected in strides):
+        return tensor
+    return tensor.new_empty_strided(like.shape, like.stride()).copy_(tensor)

@@ -1,0 +1,165 @@
+"""The memory of lazy tensors, and the two ways to fill it: by a compiled run of the head, or whole as in eager."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lowtide.capture.origins import users_line
+from lowtide.compat.subclass import on_real_tensors
+from lowtide.errors import warn_once
+from lowtide.lazy.calls import Call, Ref, Source, Watch, laid_out, needed_by, replay
+from lowtide.lazy.programs import Outcome, Site, run
+from lowtide.lazy.rows import with_fewer_rows
+from lowtide.lazy.sources import without_copies_of_weights
+from lowtide.policy import policy
+from lowtide.remarks import Edit, Refusal, note_refusal
+from lowtide.units import size_text
+
+aten = torch.ops.aten
+
+_filling = threading.RLock()
+
+
+class Record:
+    """All that follows from one call of a head, whose result is `like`."""
+
+    def __init__(self, site: Site, like: Tensor, device: torch.device) -> None:
+        self.site, self.like, self.device = site, like, device
+        self.calls = 0
+        self.runs_left: float = policy().most_head_runs
+        self.memories: WeakSet[Memory] = WeakSet()
+        self.shortcuts: WeakSet[Shortcut] = WeakSet()
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def on_its_stream(self) -> AbstractContextManager[Any]:
+        """The allocator will reuse the sources' memory on the stream that made them."""
+        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+
+class Shortcut:
+    """The way of a small result's gradient past the wide tensors. It closes once those are computed anyway."""
+
+    def __init__(self, call: Call, records: Sequence[Record]) -> None:
+        self.call: Call | None = call
+        self.records = records
+        for record in records:
+            record.shortcuts.add(self)
+
+
+class Memory:
+    """What a result and its views share. Until it is filled, `base` and `last_write` say what it holds."""
+
+    def __init__(self, base: Ref, records: Sequence[Record], *, is_small: bool = False) -> None:
+        self.base: Ref | None = base
+        self.last_write: Call | None = None
+        self.refs: dict[Watch, Ref] = {}  # of the tensors on it
+        self.like, self.device, self.requires_grad = base.like, records[0].device, base.requires_grad
+        self.is_small = is_small
+        self.records: list[Record] = []
+        self._storage: UntypedStorage | None = None
+        self.join(records)
+
+    def join(self, records: Sequence[Record]) -> None:
+        self.records = list(dict.fromkeys([*self.records, *records]))
+        for record in records:
+            record.memories.add(self)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._storage is None
+
+    @property
+    def copied(self) -> int:
+        """The bytes of the copies that it keeps alive."""
+        latest = self.last_write or (self.base and self.base.call)
+        return sum(latest.copies.values()) if latest else 0
+
+    def read(self, ref: Ref) -> Call:
+        """A call whose result is `ref`, a tensor on this memory, as it is now."""
+        after = [self.last_write] if self.last_write else []
+        return Call(aten.alias.default, [ref.like], (ref,), {}, after, is_differentiable=ref.requires_grad)
+
+    def fill(self, contents: Tensor) -> None:
+        self._storage = laid_out(contents, self.like).untyped_storage()
+        self.base, self.last_write, self.refs = None, None, {}
+
+    def tensor(self, view: Tensor, *, is_inference: bool) -> Tensor:
+        """The real tensor with the offset, shape, strides and type of `view`."""
+        compute_whole([self], "code that reads its memory")
+        assert self._storage is not None
+        with on_real_tensors(), torch.inference_mode(is_inference):
+            empty = torch.empty(0, dtype=view.dtype, device=self.device)
+            return empty.set_(self._storage, view.storage_offset(), view.shape, view.stride())  # type: ignore[call-overload]
+
+
+def records_of(holders: Iterable[Memory | Shortcut]) -> list[Record]:
+    return list(dict.fromkeys(record for holder in holders for record in holder.records))
+
+
+def run_head(records: Sequence[Record], wanted: Sequence[Call], tangents: Mapping[Call, Tensor]) -> Outcome:
+    """The results of `wanted`, and the gradients that `tangents` give to the sources. No wide tensor is kept."""
+    calls = with_fewer_rows([*wanted, *tangents], records[0].device)
+    made = [like.numel() for call in needed_by(calls) if not _is_free(call) for like in call.results]
+    for record in records:
+        record.runs_left -= min(1, max(max(made) / record.like.numel(), policy().least_head_run))
+    is_wide = sum(made) > policy().small_result * records[0].like.numel()
+    given = dict(zip(calls[len(wanted) :], tangents.values(), strict=True))
+    return run(records[0].site, calls[: len(wanted)], given, compiled=is_wide)
+
+
+def _is_free(call: Call) -> bool:
+    return isinstance(call, Source) or call.is_view
+
+
+def compute_alone(memories: Iterable[Memory]) -> None:
+    """Fill these in one run of the head. The tensors that they come from stay lazy."""
+    with _filling:
+        bases = {memory: base for memory in memories if (base := memory.base)}
+        if bases:
+            wanted = [memory.read(base) for memory, base in bases.items()]
+            values = run_head(records_of(bases), wanted, {}).values
+            with on_real_tensors():
+                for memory, value in zip(bases, values, strict=True):
+                    memory.fill(value)
+
+
+def compute_whole(memories: Iterable[Memory], reader: str) -> None:
+    """Fill these, and every other tensor of their records that is still in use. From then on, all is as in eager."""
+    with _filling:
+        if not (records := _connected(memory for memory in memories if memory.is_waiting)):
+            return
+        _note_lost(records[0], reader)
+        bases = {memory: base for record in records for memory in record.memories if (base := memory.base)}
+        calls = needed_by(memory.read(base) for memory, base in bases.items())
+        with on_real_tensors(), records[0].on_its_stream(), without_copies_of_weights(calls, is_last_run=True):
+            for memory, contents in zip(bases, replay(calls, list(bases.values())), strict=True):
+                memory.fill(contents)
+        for shortcut in (shortcut for record in records for shortcut in record.shortcuts):
+            shortcut.call = None
+        if records[0].stream is not None:
+            torch.cuda.current_stream(records[0].device).wait_stream(records[0].stream)
+
+
+def _connected(memories: Iterable[Memory]) -> list[Record]:
+    records = records_of(memories)
+    for record in records:  # the list grows
+        records += [other for other in records_of(record.memories) if other not in records]
+    return records
+
+
+def _note_lost(record: Record, reader: str) -> None:
+    line, options = users_line(), record.site.options
+    source = str(line) if line else record.site.source
+    reason = f"the output {list(record.like.shape)} is computed whole for {reader}"
+    hint = Edit("reduce it with ordinary ops first, or read it on fewer steps")
+    note_refusal(Refusal(record.site.rule, reason, source, hint))
+    if options.has_limit:
+        uncounted = f"The budget does not count its {size_text(record.like.nbytes)}, nor what is made from it."
+        warn_once(f"computed whole at {source}", f"{reason} ({source}). {uncounted}")

@@ -1,0 +1,109 @@
+"""Which calls can wait in a record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowtide.compat.dispatch import OpOverload, named_arguments
+from lowtide.compat.schemas import traits_of
+from lowtide.graph.ops import Kind, info_of
+from lowtide.lazy.memory import Memory, Record, records_of
+from lowtide.lazy.sources import without_repeats
+from lowtide.policy import policy
+
+aten = torch.ops.aten
+
+
+class Unrecordable(Exception):
+    """Its text says what needs the tensor."""
+
+
+def is_view(op: OpOverload) -> bool:
+    """Whether `op` gives a view that a compiled record can repeat. That keeps values, and not places in storage."""
+    traits = traits_of(op)
+    is_aliasing = op.namespace == "aten" and traits.aliases_first and not traits.written
+    return is_aliasing and not info_of(op).reads_storage and op is not aten._reshape_alias.default
+
+
+def can_wait(op: OpOverload) -> bool:
+    traits = traits_of(op)
+    writes_only_its_first = [position for position, _ in traits.written] in ([], [0])
+    return info_of(op).can_wait and writes_only_its_first and not traits.random
+
+
+def reads_no_contents(op: OpOverload) -> bool:
+    name = op.overloadpacket.__name__
+    return op.namespace == "aten" and not traits_of(op).written and (name.endswith("_like") or name.startswith("new_"))
+
+
+def is_small(results: Sequence[Tensor], records: Sequence[Record]) -> bool:
+    widest = max(record.like.numel() for record in records)
+    return max(result.numel() for result in results) <= policy().small_result * widest
+
+
+def check_write(name: str, target: Tensor, memory: Memory, others: Sequence[Memory]) -> None:
+    """`others` are the memories of the other lazy operands. Real kernels refuse some overlaps that meta ones allow."""
+    if memory in others or 0 in target.stride():
+        raise Unrecordable(name)
+    if memory.requires_grad and not (torch.is_grad_enabled() and target.requires_grad):
+        raise Unrecordable(f"{name}, which autograd does not see")
+
+
+def check_room(name: str, memories: Sequence[Memory], plain: Sequence[Tensor]) -> None:
+    """`plain` are the operands that would have to be copied."""
+    records = records_of(memories)
+    if any(record.calls >= policy().longest_record for record in records):
+        raise Unrecordable(f"{name}, after {policy().longest_record} recorded calls")
+    for tensor in plain:
+        is_ordinary = type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "_lazy_memory")
+        if (
+            not is_ordinary
+            or tensor.layout is not torch.strided
+            or tensor.is_meta
+            or tensor.is_complex()
+            or tensor.is_nested
+            or tensor.is_quantized
+        ):
+            raise Unrecordable(f"{name}, with a {tensor.layout} {type(tensor).__name__}")
+    widest = max(*(memory.like.nbytes for memory in memories), *(record.like.nbytes for record in records))
+    copied = max(memory.copied for memory in memories) + sum(without_repeats(tensor).nbytes for tensor in plain)
+    if copied > policy().most_copied * widest:
+        raise Unrecordable(f"{name}, whose other operands are too large to copy")
+
+
+def why_not_again(memories: Sequence[Memory]) -> str | None:
+    """None if their heads may run once more."""
+    records = records_of(memories)
+    if any(record.runs_left <= 0 for record in records):
+        return "since its head may not run again"
+    if any(record.site.keeps_changing for record in records):
+        return "since what is done to it keeps changing"
+    return None
+
+
+def may_raise(op: OpOverload, args: Any, kwargs: Mapping[str, Any], results: Sequence[Tensor]) -> bool:
+    """Whether the contents of the operands could make `op` raise. Its error must then come at once."""
+    record = info_of(op)
+    if record.checks_values or (record.kind is Kind.POINTWISE and any(map(_is_integer, results))):
+        return True
+    named = named_arguments(op, tuple(args), dict(kwargs))
+    shape = args[0].shape if isinstance(args[0], Tensor) else ()
+    if isinstance(named.get("index"), Tensor):
+        return not shape or not _is_within(named["index"], 0, shape[named["dim"]])
+    pairs = zip(named.get("indices", ()), shape, strict=False)
+    return not all(_is_within(indices, -size, size) for indices, size in pairs if indices is not None)
+
+
+def _is_integer(tensor: Tensor) -> bool:
+    return not tensor.is_floating_point() and tensor.dtype is not torch.bool
+
+
+def _is_within(indices: Tensor, start: int, stop: int) -> bool:
+    """On a GPU a bad index is a device assertion, which comes later in eager too."""
+    if type(indices) is not Tensor or not _is_integer(indices):
+        return False
+    return not indices.is_cpu or not indices.numel() or start <= int(indices.min()) <= int(indices.max()) < stop

@@ -1,0 +1,87 @@
+"""How a record keeps a real tensor as it is now.
+
+The user may write to it later, and a write through `.data`, NumPy or a fused optimizer leaves no trace. So the record
+takes a copy, and all records share one copy of a weight for as long as the weight equals it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from lowtide.lazy.calls import Call, Source
+
+_weights: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+
+
+def copied(tensor: Tensor) -> Source:
+    distinct = without_repeats(tensor.detach())
+    return Source(distinct.clone().expand(tensor.shape), distinct.nbytes, _edge_to(tensor))
+
+
+def shared(weight: Tensor) -> Source:
+    return Source(_copy_of(weight), weight.nbytes, _edge_to(weight), weight.detach())
+
+
+def taken(tensor: Tensor, *, is_copy: bool) -> Source:
+    """For a tensor that the user cannot reach."""
+    return Source(tensor.detach(), tensor.nbytes if is_copy else 0, _edge_to(tensor))
+
+
+def without_repeats(tensor: Tensor) -> Tensor:
+    """The part of an expanded tensor that expands to all of it."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+@contextmanager
+def without_copies_of_weights(calls: Iterable[Call], *, is_last_run: bool) -> Iterator[None]:
+    """While `calls` run, let go of each copy whose weight is unchanged. That makes room for a large result."""
+    released = [call for call in calls if isinstance(call, Source) and _is_unchanged(call.weight, call.value)]
+    for source in released:
+        assert source.weight is not None
+        source.value = source.weight
+    try:
+        yield
+        if is_last_run:
+            released.clear()
+    finally:
+        for source in released:
+            source.value = _copy_of(source.value)
+
+
+def _copy_of(weight: Tensor) -> Tensor:
+    key = weight.data_ptr(), weight.device, weight.dtype, weight.shape, weight.stride()
+    copy = _weights.get(key)
+    if copy is None or not torch.equal(weight, copy):
+        with torch.inference_mode(False):  # a later call may want its gradient
+            copy = _weights[key] = weight.detach().clone()
+    return copy
+
+
+def _is_unchanged(weight: Tensor | None, copy: Tensor) -> bool:
+    # FSDP empties a weight's storage between uses.
+    return weight is not None and weight.untyped_storage().nbytes() >= copy.nbytes and torch.equal(weight, copy)
+
+
+def _edge_to(tensor: Tensor) -> Tensor | None:
+    return _Edge.apply(tensor) if tensor.requires_grad and torch.is_grad_enabled() else None
+
+
+class _Edge(torch.autograd.Function):
+    """Stands for a tensor in autograd's graph as that is now. It has the tensor's shape, and one element of memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.new_empty_strided(tensor.shape, [0] * tensor.ndim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
