@@ -164,6 +164,7 @@ def test_it_can_be_serialised():
             "deepcopy": lambda z: copy.deepcopy([z.detach()[row] for row in range(20)]),
             "copy": lambda z: copy.copy(z.detach()).add_(1),
             "DLPack": lambda z: torch.from_dlpack(z.detach()[1:]).add_(1),
+            "a capsule": lambda z: torch.from_dlpack(torch.utils.dlpack.to_dlpack(z.detach()[:, 0])).add_(1),
             "NumPy": lambda z: torch.from_numpy(z.detach().numpy()).add_(1),
             "NumPy's protocols": lambda z: (np.array(z.detach()[0]), np.from_dlpack(z.detach()).copy()),
             "forced": lambda z: z.numpy(force=True).copy(),
@@ -175,9 +176,9 @@ def test_it_can_be_serialised():
 def test_code_that_takes_the_address_behind_its_back_gets_an_error():
     logits = eager_and_compiled()[1](*batch())[1].detach()
     with pytest.raises(RuntimeError, match="data pointer"):
-        torch.utils.dlpack.to_dlpack(logits)
+        torch._C._to_dlpack(logits)
     logits.data_ptr()
-    torch.testing.assert_close(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)), logits + 0)
+    torch.testing.assert_close(torch.from_dlpack(torch._C._to_dlpack(logits)), logits + 0)
 
 
 def test_it_can_be_given_to_collectives(monkeypatch):

@@ -52,12 +52,13 @@ class Call:
 class Source(Call):
     """A real tensor that calls read. Nobody else may write to `value`.
 
-    The gradient goes to `edge`. `weight` is the parameter that `value` was copied from, if there is one.
+    The gradient goes to `edge`. `weight()` is the parameter that `value` was copied from, if there still is one.
     """
 
     def __init__(self, value: Tensor, copied: int, edge: Tensor | None = None, weight: Tensor | None = None) -> None:
         super().__init__(None, [meta_like(value)], is_differentiable=edge is not None)
-        self.value, self.edge, self.weight = value, edge, weight
+        self.value, self.edge = value, edge
+        self.weight = (lambda: None) if weight is None else weakref.ref(weight)
         self.copies = {self.number: copied}
 
     @property

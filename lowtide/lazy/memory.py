@@ -121,13 +121,13 @@ def _is_free(call: Call) -> bool:
 def compute_alone(memories: Iterable[Memory]) -> None:
     """Fill these in one run of the head. The tensors that they come from stay lazy."""
     with _filling:
-        bases = {memory: base for memory in memories if (base := memory.base)}
-        if bases:
-            wanted = [memory.read(base) for memory, base in bases.items()]
-            values = run_head(records_of(bases), wanted, {}).values
-            with on_real_tensors():
-                for memory, value in zip(bases, values, strict=True):
-                    memory.fill(value)
+        wanted = {memory: memory.read(memory.base) for memory in memories if memory.base}
+    # Not under the lock: this may wait for a thread that is compiling, and that thread may read a lazy tensor.
+    values = run_head(records_of(wanted), list(wanted.values()), {}).values if wanted else ()
+    with _filling, on_real_tensors():
+        for memory, value in zip(wanted, values, strict=True):
+            if memory.is_waiting:
+                memory.fill(value)
 
 
 def compute_whole(memories: Iterable[Memory], reader: str) -> None:

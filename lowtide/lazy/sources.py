@@ -25,7 +25,7 @@ def copied(tensor: Tensor) -> Source:
 
 
 def shared(weight: Tensor) -> Source:
-    return Source(_copy_of(weight), weight.nbytes, _edge_to(weight), weight.detach())
+    return Source(_copy_of(weight), weight.nbytes, _edge_to(weight), weight)
 
 
 def taken(tensor: Tensor, *, is_copy: bool) -> Source:
@@ -43,10 +43,11 @@ def without_repeats(tensor: Tensor) -> Tensor:
 @contextmanager
 def without_copies_of_weights(calls: Iterable[Call], *, is_last_run: bool) -> Iterator[None]:
     """While `calls` run, let go of each copy whose weight is unchanged. That makes room for a large result."""
-    released = [call for call in calls if isinstance(call, Source) and _is_unchanged(call.weight, call.value)]
-    for source in released:
-        assert source.weight is not None
-        source.value = source.weight
+    released = []
+    for source in (call for call in calls if isinstance(call, Source)):
+        if (weight := source.weight()) is not None and _is_unchanged(weight, source.value):
+            source.value = weight.detach()
+            released.append(source)
     try:
         yield
         if is_last_run:
@@ -57,7 +58,7 @@ def without_copies_of_weights(calls: Iterable[Call], *, is_last_run: bool) -> It
 
 
 def _copy_of(weight: Tensor) -> Tensor:
-    key = weight.data_ptr(), weight.device, weight.dtype, weight.shape, weight.stride()
+    key = weight.data_ptr(), *_layout(weight)
     copy = _weights.get(key)
     if copy is None or not torch.equal(weight, copy):
         with torch.inference_mode(False):  # a later call may want its gradient
@@ -65,9 +66,13 @@ def _copy_of(weight: Tensor) -> Tensor:
     return copy
 
 
-def _is_unchanged(weight: Tensor | None, copy: Tensor) -> bool:
-    # FSDP empties a weight's storage between uses.
-    return weight is not None and weight.untyped_storage().nbytes() >= copy.nbytes and torch.equal(weight, copy)
+def _is_unchanged(weight: Tensor, copy: Tensor) -> bool:
+    is_there = weight.untyped_storage().nbytes() >= copy.nbytes  # FSDP empties it between uses
+    return is_there and _layout(weight) == _layout(copy) and torch.equal(weight, copy)
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _edge_to(tensor: Tensor) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The three places where torch takes a `LazyTensor` without dispatching an op to it."""
+"""The places where torch takes a `LazyTensor` without dispatching an op to it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import gc
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from lowtide.capture.patches.intercept import is_in_our_call, may_break_graph
 from lowtide.lazy.tensor import LazyTensor
-from lowtide.patching import Need, declare
+from lowtide.patching import Need, declare, wrapping
 
 
 @contextmanager
@@ -75,6 +76,11 @@ def _for_another_process(tensor: LazyTensor) -> Any:
     return reduce_tensor(tensor._leaf() if tensor.is_leaf else tensor)
 
 
+def _exported(to_dlpack: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    _settle([tensor])
+    return to_dlpack(tensor, *args, **kwargs)
+
+
 @contextmanager
 def _listed(handler: Any, *tables: Any) -> Iterator[None]:
     for table in tables:
@@ -85,6 +91,12 @@ def _listed(handler: Any, *tables: Any) -> Iterator[None]:
 
 
 declare("aten::_has_compatible_shallow_copy_type", _settling_before_assigning_data, Need.LAZY_OUTPUTS)
+for _owner in (torch, torch.utils.dlpack):
+    declare(
+        f"{_owner.__name__}.to_dlpack",
+        partial(wrapping, _owner, "to_dlpack", _exported, lambda: True),
+        Need.LAZY_OUTPUTS,
+    )
 declare(
     "VariableBuilder._type_dispatch",
     lambda: _listed(_as_plain_argument, *map(VariableBuilder._type_dispatch_impl, (False, True))),
