@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -42,7 +42,7 @@ from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ops import Family, info_of
 from lowtide.options import Options
-from lowtide.patching import install_patches
+from lowtide.patching import Need, install_patches
 from lowtide.progress import progress
 from lowtide.remarks import Edit, Refusal
 from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
@@ -57,13 +57,14 @@ from lowtide.runtime.repeat import Recipe
 from lowtide.search.preflight import check_traced_ops
 
 
-def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
-) -> Callable[..., Any]:
-    """The entry point of `torch.compile(backend="lowtide")`."""
-    if mode not in (None, "default"):
-        raise ValueError(f"the lowtide backend has no mode {mode!r}; it takes options, such as {{'budget': 'min'}}")
-    return Backend(Options.parse(options))(module, inputs)
+def __getattr__(name: str) -> Callable[..., Any]:
+    """`backend` is the entry point. Its loading is the only notice that `torch.compile` gives before it traces."""
+    if name != "backend":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from lowtide.capture.torch_compile import backend
+
+    install_patches(Need.BACKEND)
+    return backend
 
 
 class _Obstacle(Exception):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -32,15 +32,14 @@ _serial = itertools.count()
 def compile_callable(function: Callable[..., Any], options: Options, *, whole: bool = False) -> Callable[..., Any]:
     """With `whole`, a graph break is an error."""
     prepare_torch_for_compiling()
-    entry = _own_entry(function)
-    compiled = torch.compile(entry, backend=Backend(options), fullgraph=whole)
-    return supervised(function, compiled, entry.__code__, options, whole=whole)
+    compiled = torch.compile(_own_entry(function), backend=Backend(options), fullgraph=whole)
+    return supervised(function, compiled, options, whole=whole)
 
 
 def supervised(
-    function: Callable[..., Any], compiled: Callable[..., Any], entry: CodeType | None, options: Options, *, whole: bool
+    function: Callable[..., Any], compiled: Callable[..., Any], options: Options, *, whole: bool
 ) -> Callable[..., Any]:
-    """Runs `compiled` under lowtide's settings, or `function` with a report. Dynamo starts to trace at `entry`."""
+    """Runs `compiled` under lowtide's settings, or `function` with a report."""
     fallbacks = Fallbacks(options, getattr(function, "__code__", None))
 
     def run(*args: Any, **kwargs: Any) -> Any:
