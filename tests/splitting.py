@@ -11,11 +11,11 @@ from lowtide.graph.ir import Graph, Value, call, map_leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.ops import info_of
 from lowtide.options import Options
-from lowtide.passes.shard.attempt import splits_of
-from lowtide.passes.shard.loops import with_loops
-from lowtide.passes.shard.opening import can_be_opened, opened
-from lowtide.passes.shard.phases import phases_of
-from lowtide.passes.shard.region import Region
+from lowtide.passes.loops.emit import with_loops
+from lowtide.passes.loops.opening import can_be_opened, opened
+from lowtide.passes.loops.wide.attempt import splits_of
+from lowtide.passes.loops.wide.phases import phases_of
+from lowtide.passes.loops.wide.region import Region
 from lowtide.proposals import Context
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ import lowtide
 from lowtide.capture import backend
 from lowtide.errors import BudgetError, LowtideError, LowtideWarning
 from lowtide.measure.meter import working_bytes
-from lowtide.passes.shard import opening
+from lowtide.passes.loops import opening
 from lowtide.search import preflight
 from tests.helpers import assert_same_as_eager, fired
 

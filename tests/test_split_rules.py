@@ -10,10 +10,10 @@ from lowtide.execute.driver import runnable
 from lowtide.graph.ops.table import ENTRIES
 from lowtide.graph.validate import validate
 from lowtide.options import Options
-from lowtide.passes.parts import loops as parts
-from lowtide.passes.parts.axes import Axis, place
-from lowtide.passes.parts.batch import Batch, Seeds
-from lowtide.passes.regions import Phase
+from lowtide.passes.loops.batch import loops as parts
+from lowtide.passes.loops.batch.axes import Axis, place
+from lowtide.passes.loops.batch.region import Batch, Seeds
+from lowtide.passes.loops.region import Phase
 from lowtide.proposals import Context
 from tests.splitting import one_call, sharded_versions
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lowtide.graph.intrinsics import CUT, Loop, cut_of
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.passes.shard.obstacles import why_never_split
+from lowtide.passes.loops.wide.obstacles import why_never_split
 from lowtide.remarks import Refusal
 
 OF_A_SHARD = "it belongs to one shard, and smaller shards were not worth their time"

@@ -27,7 +27,7 @@ from lowtide.passes.backward.existing_gradients import adding_into
 from lowtide.passes.backward.halves import halves_of
 from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
-from lowtide.passes.parts.last import with_last_part_written_out, with_last_rows
+from lowtide.passes.loops.last import with_last_part_written_out, with_last_rows
 from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.saved import modified
 from lowtide.runtime.seldom import lean_backward

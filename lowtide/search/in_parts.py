@@ -14,11 +14,10 @@ from lowtide.graph.layers.runs import copies
 from lowtide.graph.layers.unfold import unfolded
 from lowtide.graph.sizes import evaluate
 from lowtide.graph.validate import validate
-from lowtide.passes.parts.axes import Axis, Unsplit
-from lowtide.passes.parts.batch import batches_of
-from lowtide.passes.parts.draws import with_free_draws
-from lowtide.passes.parts.propose import model_in_parts
-from lowtide.passes.parts.sums import add_exactly
+from lowtide.passes.loops.additions import add_exactly
+from lowtide.passes.loops.batch.model import model_in_parts
+from lowtide.passes.loops.batch.region import batches_of
+from lowtide.passes.loops.draws import with_free_draws
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
@@ -66,7 +65,7 @@ def _could_win(whole: Search, pool: Sequence[Setting]) -> bool:
     if batch is None:
         return False
     best, unrewritten = whole.objective.best(pool), whole.unrewritten.estimate
-    least = batch.bytes_of(Unsplit.SUMMED) + policy().least_part * batch.bytes_of(Axis) / batch.samples
+    least = batch.summed_bytes + policy().least_part * batch.tiled_bytes / batch.samples
     bound = _Bound(unrewritten.held + int(least), unrewritten.seconds, best.effort)
     points: list[Point] = [best, bound]
     return whole.objective.best(points) is bound

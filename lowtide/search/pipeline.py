@@ -13,15 +13,15 @@ from lowtide import passes, rewrites
 from lowtide.passes.defer_output import defer_output
 from lowtide.passes.factors import keep_factors
 from lowtide.passes.host.propose import offload
-from lowtide.passes.parts.propose import layers_in_parts
-from lowtide.passes.parts.queries import mask_runs
+from lowtide.passes.loops.batch.layer import layers_in_parts
+from lowtide.passes.loops.batch.queries import mask_runs
+from lowtide.passes.loops.in_place import results_over_operands
+from lowtide.passes.loops.skip.propose import skip_rows
+from lowtide.passes.loops.wide.propose import shard, shard_losses
 from lowtide.passes.recompute.exposure import copy_exposed
 from lowtide.passes.recompute.tiers import recompute
 from lowtide.passes.reuse import reuse
 from lowtide.passes.schedule import schedule
-from lowtide.passes.shard.in_place import results_over_operands
-from lowtide.passes.shard.propose import shard, shard_losses
-from lowtide.passes.skip.propose import skip_rows
 from lowtide.passes.stream.propose import stream
 from lowtide.stages import Stage, fixed_stages
 

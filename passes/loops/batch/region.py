@@ -14,12 +14,14 @@ from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import is_heavy, is_low_precision
 from lowtide.graph.layers.ports import Enter, Leave, Port
 from lowtide.graph.layers.runs import bytes_in_all_layers
-from lowtide.graph.ops import info
-from lowtide.graph.ops.arguments import tensor_arguments
+from lowtide.graph.ops import Family, info
+from lowtide.graph.ops.arguments import reduced_dims, tensor_arguments
 from lowtide.graph.sizes import Size, evaluate, same_size
-from lowtide.passes.parts.axes import Axis, Placement, Unsplit, is_reshape, place
-from lowtide.passes.regions import Placed
+from lowtide.passes.loops.batch.axes import Axis, Placement, Unsplit, is_reshape, place
+from lowtide.passes.loops.opening import opened
+from lowtide.passes.loops.region import Placed
 from lowtide.policy import policy
+from lowtide.proposals import Context
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,17 @@ class Batch(Placed[Axis | Unsplit]):
                 for value in op.values:
                     del self.splits[value]
 
-    def bytes_of(self, kind: type | Unsplit) -> int:
-        """The bytes of the results that have an `Axis`, or of the summed ones' accumulators, in all layers."""
-        made = (x for op in self.placements if not op.is_view for x in op.values)
-        chosen = (x for x in made if self.splits[x] is kind or type(self.splits[x]) is kind)
-        widened = {value: 1 + (kind is Unsplit.SUMMED and is_low_precision(value)) for value in chosen}
-        return sum(factor * bytes_in_all_layers(self.graph, value) for value, factor in widened.items())
+    @property
+    def tiled_bytes(self) -> int:
+        """The bytes of the results that have the batch, in all layers."""
+        made = (x for op in self.placements if not op.is_view for x in op.values if isinstance(self.splits[x], Axis))
+        return sum(bytes_in_all_layers(self.graph, value) for value in made)
+
+    @property
+    def summed_bytes(self) -> int:
+        """The bytes of the accumulators, in all layers."""
+        summed = (value for value, how in self.splits.items() if how is Unsplit.SUMMED)
+        return sum((1 + is_low_precision(value)) * bytes_in_all_layers(self.graph, value) for value in summed)
 
     def _grow(self, seeds: Sequence[tuple[Value, Axis]]) -> None:
         """The earliest op first, so that each knows where its operands have the batch."""
@@ -175,6 +182,23 @@ def batches_of(graph: Graph, *, by_layer: bool = False) -> Iterator[Batch]:
         if seeds.extent not in tried:
             tried.append(seeds.extent)
             yield _with_other_towers(Batch(graph, seeds, by_layer=by_layer), forward)
+
+
+def with_obstacles_opened(batch: Batch, context: Context) -> Batch:
+    for _ in range(policy().most_openings):
+        blocked = [op for op in batch.obstacles if not is_batch_norm(op) and not batch.is_light(op)]
+        graph = opened(batch.graph, blocked, context)
+        if graph is batch.graph or not all(x in graph.users for x, _ in batch.seeds.axes):
+            break
+        batch = Batch(graph, batch.seeds, by_layer=batch.by_layer)
+    return batch
+
+
+def is_batch_norm(op: Op) -> bool:
+    """In training, as one op or as Inductor writes it."""
+    if info(op).family is not Family.BATCH_NORM:
+        return op.name == "var_mean" and 0 in reduced_dims(op)
+    return op.named.get("training", op.named.get("train", "_no_" not in op.name))
 
 
 def _with_other_towers(batch: Batch, forward: Sequence[Op]) -> Batch:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import Value
-from lowtide.passes.shard.split import Split
+from lowtide.passes.loops.tiling import Split
 
 
 def into_rows(builder: Builder, value: Value, split: Split) -> Value:

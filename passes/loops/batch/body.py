@@ -11,8 +11,8 @@ from lowtide.graph.kinds import CASTS, RESHAPES, is_factory, is_pointwise
 from lowtide.graph.ops import info
 from lowtide.graph.ops.arguments import tensor_arguments
 from lowtide.graph.sizes import Size, evaluate
-from lowtide.passes.parts.axes import Axis, Placement, is_reshape, place, unmerged, with_samples
-from lowtide.passes.parts.batch import Batch
+from lowtide.passes.loops.batch.axes import Axis, Placement, is_reshape, place, unmerged, with_samples
+from lowtide.passes.loops.batch.region import Batch
 
 aten = torch.ops.aten
 

@@ -11,10 +11,10 @@ from lowtide.graph.kinds import is_reshape
 from lowtide.graph.ops import info
 from lowtide.graph.ops.record import Labels, Signature
 from lowtide.graph.sizes import Shape, Size, product, quotient, same_size
-from lowtide.passes.shard.lookups import place_lookup
-from lowtide.passes.shard.online import place_log_sum_exp
-from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
-from lowtide.passes.shard.windows import place_slice
+from lowtide.passes.loops.lookups import place_lookup
+from lowtide.passes.loops.online import place_log_sum_exp
+from lowtide.passes.loops.tiling import Combiner, Placement, Split, tensor_arguments
+from lowtide.passes.loops.windows import place_slice
 
 # A cache, since candidates share most of their ops and ask the same questions about them.
 _known: WeakKeyDictionary[Op, dict[tuple[int, Split], Placement | None]] = WeakKeyDictionary()

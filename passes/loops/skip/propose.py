@@ -19,8 +19,8 @@ from lowtide.graph.kinds import allocates, is_heavy, is_zeros
 from lowtide.graph.linear import is_linear
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import same_size
-from lowtide.passes.shard.body import shard_of
-from lowtide.passes.skip.needs import Needs, masks_something
+from lowtide.passes.loops.body import shard_of
+from lowtide.passes.loops.skip.needs import Needs, masks_something
 from lowtide.proposals import Candidate, Context, Proposal, summary
 
 aten = torch.ops.aten

@@ -23,11 +23,11 @@ from lowtide.graph.kinds import compares_bits
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
-from lowtide.passes.shard.attempt import attempt_at
-from lowtide.passes.shard.loops import with_loops
-from lowtide.passes.shard.phases import phases_of
-from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.split import Split
+from lowtide.passes.loops.emit import with_loops
+from lowtide.passes.loops.tiling import Split
+from lowtide.passes.loops.wide.attempt import attempt_at
+from lowtide.passes.loops.wide.phases import phases_of
+from lowtide.passes.loops.wide.region import Region
 from lowtide.policy import policy
 from lowtide.proposals import Context
 

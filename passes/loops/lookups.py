@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lowtide.graph.ir import Op, Value
-from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
+from lowtide.passes.loops.tiling import Combiner, Placement, Split, tensor_arguments
 
 if TYPE_CHECKING:
-    from lowtide.passes.shard.body import Body
+    from lowtide.passes.loops.body import Body
 
 aten = torch.ops.aten
 

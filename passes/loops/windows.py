@@ -12,10 +12,10 @@ from torch import Tensor
 from lowtide.compat.size_functions import Max, PythonMod
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.sizes import Size, normal, product
-from lowtide.passes.shard.split import Placement, Split, Window
+from lowtide.passes.loops.tiling import Placement, Split, Window
 
 if TYPE_CHECKING:
-    from lowtide.passes.shard.body import Body
+    from lowtide.passes.loops.body import Body
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from lowtide.graph.ops.record import Combiner as Combiner
 from lowtide.graph.sizes import Shape, Size, product, quotient
 
 if TYPE_CHECKING:
-    from lowtide.passes.shard.body import Body
+    from lowtide.passes.loops.body import Body
 
 
 @dataclass(frozen=True)

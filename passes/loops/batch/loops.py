@@ -12,11 +12,12 @@ from lowtide.graph.intrinsics import PART, ROWS, Loop, LoopResult
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
-from lowtide.passes.parts.axes import Axis, Unsplit, unmerged
-from lowtide.passes.parts.batch import Batch
-from lowtide.passes.parts.body import Body
-from lowtide.passes.parts.sums import Total, add_term, totals_of, with_exact_additions
-from lowtide.passes.regions import Phase, with_loops_in_place
+from lowtide.passes.loops.additions import with_exact_additions
+from lowtide.passes.loops.batch.axes import Axis, Unsplit, unmerged
+from lowtide.passes.loops.batch.body import Body
+from lowtide.passes.loops.batch.region import Batch
+from lowtide.passes.loops.region import Phase, with_loops_in_place
+from lowtide.passes.loops.sums import Total, add_term, totals_of
 from lowtide.proposals import Context
 
 aten = torch.ops.aten

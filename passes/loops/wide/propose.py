@@ -13,12 +13,12 @@ from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.layers.runs import bytes_in_all_layers
 from lowtide.graph.sizes import evaluate, is_symbolic
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
-from lowtide.passes.shard.attempt import Attempt, attempt_at, can_seed, splits_of, splits_that_pass, widened
-from lowtide.passes.shard.columns import rows_that_fit, with_gradient_by_columns
-from lowtide.passes.shard.loops import with_loops
-from lowtide.passes.shard.obstacles import explain_obstacle
-from lowtide.passes.shard.short_sums import MOST_SHARDS, short_sums
-from lowtide.passes.shard.split import Combiner
+from lowtide.passes.loops.emit import with_loops
+from lowtide.passes.loops.tiling import Combiner
+from lowtide.passes.loops.wide.attempt import Attempt, attempt_at, can_seed, splits_of, splits_that_pass, widened
+from lowtide.passes.loops.wide.columns import rows_that_fit, with_gradient_by_columns
+from lowtide.passes.loops.wide.obstacles import explain_obstacle
+from lowtide.passes.loops.wide.short_sums import MOST_SHARDS, short_sums
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite

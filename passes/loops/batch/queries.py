@@ -11,11 +11,11 @@ from functools import partial
 from lowtide.graph.attention import mask_name
 from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.passes.parts.axes import Axis, Placement, Unsplit
-from lowtide.passes.parts.batch import Batch, Seeds
-from lowtide.passes.parts.loops import with_loops
-from lowtide.passes.regions import Phase
-from lowtide.passes.shard.opening import opened
+from lowtide.passes.loops.batch.axes import Axis, Placement, Unsplit
+from lowtide.passes.loops.batch.loops import with_loops
+from lowtide.passes.loops.batch.region import Batch, Seeds
+from lowtide.passes.loops.opening import opened
+from lowtide.passes.loops.region import Phase
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
 from lowtide.target.devices import target_of

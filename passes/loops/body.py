@@ -15,9 +15,9 @@ from lowtide.graph.ir import Graph, Op, Value, map_leaves
 from lowtide.graph.kinds import is_factory
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import Size, dense_strides
-from lowtide.passes.shard import windows
-from lowtide.passes.shard.rows import into_rows
-from lowtide.passes.shard.split import Combiner, Placement, Split, tensor_arguments
+from lowtide.passes.loops import windows
+from lowtide.passes.loops.flatten import into_rows
+from lowtide.passes.loops.tiling import Combiner, Placement, Split, tensor_arguments
 
 aten = torch.ops.aten
 

@@ -12,9 +12,9 @@ from networkx.utils import UnionFind
 
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import compares_bits, is_heavy
-from lowtide.passes.parts.axes import Unsplit
-from lowtide.passes.parts.batch import Batch
-from lowtide.passes.regions import Phase
+from lowtide.passes.loops.batch.axes import Unsplit
+from lowtide.passes.loops.batch.region import Batch
+from lowtide.passes.loops.region import Phase
 from lowtide.policy import policy
 
 

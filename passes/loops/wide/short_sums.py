@@ -14,9 +14,9 @@ import torch
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_product
-from lowtide.passes.regions import Phase
-from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.split import Combiner
+from lowtide.passes.loops.region import Phase
+from lowtide.passes.loops.tiling import Combiner
+from lowtide.passes.loops.wide.region import Region
 from lowtide.target.devices import target_of
 
 # With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.

@@ -14,13 +14,13 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.simplify import simplified, without_dead_code
 from lowtide.graph.sizes import dense_strides, evaluate
-from lowtide.passes.regions import Phase, with_loops_in_place
-from lowtide.passes.shard.body import Body, neutral, shard_of, viewed
-from lowtide.passes.shard.online import LOG_ADD_EXP
-from lowtide.passes.shard.overwrite import with_gradients_over_logits
-from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.rows import out_of_rows
-from lowtide.passes.shard.split import Combiner, Split
+from lowtide.passes.loops.body import Body, neutral, shard_of, viewed
+from lowtide.passes.loops.flatten import out_of_rows
+from lowtide.passes.loops.online import LOG_ADD_EXP
+from lowtide.passes.loops.overwrite import with_gradients_over_logits
+from lowtide.passes.loops.region import Phase, with_loops_in_place
+from lowtide.passes.loops.tiling import Combiner, Split
+from lowtide.passes.loops.wide.region import Region
 from lowtide.policy import policy
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of

@@ -19,13 +19,13 @@ from torch import Tensor
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import reduced_dims
 from lowtide.graph.simplify import without_dead_code
-from lowtide.passes.shard.split import Combiner, Placement, Split
+from lowtide.passes.loops.tiling import Combiner, Placement, Split
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of
 
 if TYPE_CHECKING:
-    from lowtide.passes.shard.body import Body
-    from lowtide.passes.shard.region import Region
+    from lowtide.passes.loops.body import Body
+    from lowtide.passes.loops.wide.region import Region
 
 aten = torch.ops.aten
 

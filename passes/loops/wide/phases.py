@@ -11,8 +11,8 @@ from collections import defaultdict
 
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import compares_bits
-from lowtide.passes.regions import Phase
-from lowtide.passes.shard.region import Region
+from lowtide.passes.loops.region import Phase
+from lowtide.passes.loops.wide.region import Region
 
 
 def phases_of(region: Region) -> list[Phase]:

@@ -12,9 +12,9 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_heavy, is_zeros
 from lowtide.graph.ops import info
 from lowtide.graph.sizes import evaluate
-from lowtide.passes.regions import Placed
-from lowtide.passes.shard.placement import place, place_into_zeros
-from lowtide.passes.shard.split import Split, tensor_arguments
+from lowtide.passes.loops.placement import place, place_into_zeros
+from lowtide.passes.loops.region import Placed
+from lowtide.passes.loops.tiling import Split, tensor_arguments
 
 
 class Region(Placed[Split]):

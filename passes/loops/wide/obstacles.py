@@ -7,8 +7,8 @@ from lowtide.graph.intrinsics import CUT, Loop, OnDemand
 from lowtide.graph.ir import Op
 from lowtide.graph.kinds import is_reshape
 from lowtide.graph.ops import info
-from lowtide.passes.shard.opening import can_be_opened
-from lowtide.passes.shard.region import Region
+from lowtide.passes.loops.opening import can_be_opened
+from lowtide.passes.loops.wide.region import Region
 from lowtide.proposals import Context
 from lowtide.remarks import Edit
 

@@ -11,14 +11,14 @@ from lowtide.graph.ir import Graph, Intrinsic, Op, Value
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
-from lowtide.passes.parts.draws import with_these_freed
-from lowtide.passes.regions import Phase
-from lowtide.passes.shard.online import with_online_sums
-from lowtide.passes.shard.opening import opened
-from lowtide.passes.shard.phases import phases_of
-from lowtide.passes.shard.placement import place
-from lowtide.passes.shard.region import Region
-from lowtide.passes.shard.split import Split, tensor_arguments
+from lowtide.passes.loops.draws import with_these_freed
+from lowtide.passes.loops.online import with_online_sums
+from lowtide.passes.loops.opening import opened
+from lowtide.passes.loops.placement import place
+from lowtide.passes.loops.region import Phase
+from lowtide.passes.loops.tiling import Split, tensor_arguments
+from lowtide.passes.loops.wide.phases import phases_of
+from lowtide.passes.loops.wide.region import Region
 from lowtide.policy import policy
 from lowtide.proposals import Context
 

@@ -1,0 +1,62 @@
+"""Proposes loops over the parts of a batch inside each recomputed layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from lowtide.cost.estimate import Estimate
+from lowtide.graph.intrinsics import Loop
+from lowtide.graph.ir import Graph
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.layers.runs import EntangledError, runs_of
+from lowtide.passes.loops.batch.loops import with_loops
+from lowtide.passes.loops.batch.region import Batch, batches_of, with_obstacles_opened
+from lowtide.passes.loops.draws import with_free_replays
+from lowtide.passes.loops.phases import phases_of
+from lowtide.passes.loops.region import Phase
+from lowtide.policy import policy
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.remarks import Rewrite
+
+
+def layers_in_parts(candidate: Candidate, context: Context) -> Iterator[Proposal]:
+    """Layers outside, parts inside. A layer's input and its gradient stay whole, and one layer's sums are live."""
+    if not any(each.rule == "recompute" for each in candidate.rewrites):
+        return
+    graph = with_free_replays(candidate.graph, context)
+    for batch in islice(batches_of(graph, by_layer=True), policy().batches_tried):
+        batch = with_obstacles_opened(batch, context)
+        phases = phases_of(batch)
+        if not 0 < len(phases) <= policy().most_layer_loops or not (split := _in_layer_loops(batch, phases, context)):
+            continue
+        # Each loop is code to compile, so a stretch that is below the new peak anyway stays whole.
+        reach = policy().clearly_more * _least_working(context.model.estimate(split))
+        high = [phase for phase in phases if _peak_during(phase, candidate) > reach]
+        if len(high) < len(phases):
+            batch.remove(batch.placements.keys() - {op for phase in high for op in phase.ops})
+            split = _in_layer_loops(batch, phases := phases_of(batch), context)
+        if phases and split:
+            detail = f"each layer runs on a part of the {batch.samples:,} samples or tokens at a time"
+            yield Proposal(split, [Rewrite("parts", detail, phases[0].stored[0].origin.source)])
+
+
+def _in_layer_loops(batch: Batch, phases: list[Phase], context: Context) -> Graph | None:
+    split = with_loops(batch, phases, -(-batch.samples // policy().first_shards), context)
+    try:
+        runs_of(split)
+    except EntangledError:
+        return None
+    return split
+
+
+def _least_working(estimate: Estimate) -> int:
+    """With shards so small that they take no memory."""
+    kernels = zip(estimate.ops, estimate.live, estimate.scratch, strict=True)
+    return max(live - scratch * isinstance(op.target, Loop) for op, live, scratch in kernels)
+
+
+def _peak_during(phase: Phase, candidate: Candidate) -> int:
+    ops, estimate = set(filter(is_heavy, phase.ops)), candidate.estimate
+    span = [index for index, op in enumerate(estimate.ops) if op in ops]
+    return max(estimate.live[span[0] : span[-1] + 1]) if span else estimate.working

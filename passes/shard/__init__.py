@@ -1,1 +1,0 @@
-"""Running part of a graph a few rows at a time: a table of how each op splits, and one driver."""
