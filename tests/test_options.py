@@ -65,6 +65,13 @@ def test_offloading_reaches_the_optimizer_of_the_targets_weights(target):
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
+def test_offloading_reaches_the_optimizer_of_a_head_alone():
+    head = nn.Linear(128, 4096, bias=False)
+    optimizer = torch.optim.Adam(head.parameters())
+    train(lowtide.apply_passes(lambda x: head(x.repeat(32, 1)), **OFFLOAD), optimizer)
+    assert is_on_the_host(optimizer)
+
+
 def test_a_pickled_module_offloads_a_compiled_optimizer():
     model = pickle.loads(pickle.dumps(lowtide.apply_passes(network(), **OFFLOAD)))
     train(model, optimizer := lowtide.apply_passes(torch.optim.Adam(model.parameters()), **ATEN))
@@ -175,6 +182,14 @@ def test_options_that_a_compiled_caller_replaces_are_named(inner):
         lowtide.apply_passes(model if inner == "module" else optimizer, **options)
     with pytest.warns(lowtide.LowtideWarning, match="compiled with budget='min' is called by other compiled code"):
         lowtide.apply_passes(lambda: (call(X).sum().backward(), optimizer.step()), **ATEN)()
+
+
+@pytest.mark.parametrize("inner", ["module", "function"])
+def test_another_backend_around_compiled_code_is_named(inner):
+    model = network()
+    call = lowtide.apply_passes(model if inner == "module" else lambda x: model(x), **ATEN)
+    with pytest.warns(lowtide.LowtideWarning, match="Leave torch.compile out"):
+        torch.compile(lambda: call(X), backend="eager", fullgraph=True)()
 
 
 def test_a_script_that_cannot_be_traced_says_so():

@@ -183,9 +183,15 @@ class Recurrent(nn.Module):
         return self.lstm(x)[0]
 
 
-def test_a_call_between_graphs_is_a_warning():
+@pytest.mark.parametrize("how", ["apply_passes", "backend"])
+def test_a_call_between_graphs_is_a_warning(how):
+    model, options = Recurrent(), {"budget": "1GiB", **ATEN}
+    if how == "backend":
+        model = torch.compile(model, backend="lowtide", options=options)
+    else:
+        lowtide.apply_passes(model, **options)
     with pytest.warns(lowtide.LowtideWarning, match=r"may not hold.*test_step_budget\.py:\d+ .*LSTM runs eagerly"):
-        lowtide.apply_passes(Recurrent(), budget="1GiB", **ATEN)(torch.randn(3, 4))
+        model(torch.randn(3, 4))
 
 
 @pytest.mark.filterwarnings("error::lowtide.LowtideWarning")

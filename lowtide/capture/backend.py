@@ -19,6 +19,7 @@ from lowtide.capture.executors import runnable_here
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.heads import compile_before_head
 from lowtide.capture.joint import read_joint
+from lowtide.capture.offloading import choose_among
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.preconditions import unmark_bodies, with_preconditions
 from lowtide.capture.repeatable import recipe_for
@@ -81,6 +82,8 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         install_patches()
         private_folder()  # before Inductor loads anything
+        if self.options.offloads("optimizer"):
+            choose_among(inputs)  # a head's weight may reach no plan
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
         let_backwards_be_differentiated(module)

@@ -12,6 +12,7 @@ import torch
 
 from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.patches import tracing_steps
+from lowtide.capture.patches.lapses import note_foreign_caller
 from lowtide.options import Options
 
 _compiled: WeakSet[Callable[..., Any]] = WeakSet()
@@ -26,6 +27,7 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
     @wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
+            note_foreign_caller()
             return function(*args, **kwargs)
         with tracing_steps(offload=offload):
             return compiled(*args, **kwargs)

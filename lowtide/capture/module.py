@@ -19,6 +19,7 @@ from lowtide.capture.light_calls import why_light
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.patches import is_in_our_call
 from lowtide.capture.patches.copies import BoundToModule, adopted_caller, shares_hooks
+from lowtide.capture.patches.lapses import note_foreign_caller
 from lowtide.capture.repeated_hooks import without_repeated_hooks
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
 from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
@@ -82,6 +83,7 @@ class CompiledForward(BoundToModule):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
+            note_foreign_caller()
             return self._as_written()(*args, **kwargs)
         if (clone := adopted_caller(sys._getframe(1))) is not None:
             return clone.forward(*args, **kwargs)

@@ -37,6 +37,11 @@ def offload_state_of(weights: Iterable[Tensor]) -> None:
         offload_if_chosen(optimizer)
 
 
+def choose_among(inputs: Iterable[Any]) -> None:
+    """For a graph that is being compiled. It may run inside a step, so their state moves when the next one begins."""
+    _choose(each for each in inputs if isinstance(each, nn.Parameter) and not is_traceable_wrapper_subclass(each))
+
+
 def offload_if_chosen(optimizer: Optimizer) -> None:
     if _chosen and any(weight in _chosen for weight in weights_of(optimizer)):
         offload_state(optimizer)
@@ -44,7 +49,7 @@ def offload_if_chosen(optimizer: Optimizer) -> None:
 
 
 def _before_run(run: steps.Run, args: Sequence[Any]) -> None:
-    """A graph may run inside an optimizer's step, so state that it chooses moves only when the next step begins."""
+    """One graph may serve many models, so each run chooses its own weights."""
     if not run.program.options.offloads("optimizer"):
         return
     weights = [arg for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]

@@ -7,13 +7,15 @@ from dataclasses import asdict
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builder import VariableBuilder
 
 from lowtide.capture.origins import is_the_users, short_path
-from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts
+from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts, is_in_our_call
 from lowtide.compat.frames import modules_being_called
 from lowtide.compat.fsdp import Sharded
+from lowtide.errors import warn_once
 from lowtide.options import MARK, Options
 from lowtide.units import size_text
 
@@ -24,9 +26,8 @@ _MAKES_NO_TENSOR = re.compile(r"graph_break\(\)|Tensor\.item|Tensor\.tolist|gene
 @intercepts(OutputGraph, "compile_subgraph", Reach.BACKWARD)
 def _note_eager_call(compile_subgraph: Any, output: Any, tx: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
     budget, cause = fallbacks().options.budget, reason.reason.strip().partition("\n")[0]
-    is_unknown = isinstance(budget, int) and reason.graph_break and not _MAKES_NO_TENSOR.search(cause)
-    # FSDP2's hooks are breaks too, and the ledger counts what they take.
-    if is_unknown and not ("torch.compiler.disable" in cause and Sharded(modules_being_called())):
+    is_unknown = reason.graph_break and not _MAKES_NO_TENSOR.search(cause)
+    if isinstance(budget, int) and is_unknown and not _is_fsdps(cause):
         frames = [frame for frame in reason.user_stack or () if is_the_users(frame.filename)]
         place = f" at {short_path(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
         fallbacks().lapses.append(
@@ -34,6 +35,11 @@ def _note_eager_call(compile_subgraph: Any, output: Any, tx: Any, reason: Any, *
             "What it keeps for backward is counted, but its temporaries are not."
         )
     return compile_subgraph(output, tx, reason, *args, **kwargs)
+
+
+def _is_fsdps(cause: str) -> bool:
+    """FSDP2's hooks are breaks too, and the ledger counts what they take."""
+    return "torch.compiler.disable" in cause and bool(Sharded(modules_being_called()))
 
 
 @intercepts(VariableBuilder, "_wrap", Reach.BACKWARD)
@@ -45,6 +51,17 @@ def _note_inner_options(wrap: Any, builder: Any, value: Any) -> Any:
             "its own. Give them to the caller."
         )
     return wrap(builder, value)
+
+
+@torch.compiler.assume_constant_result
+def note_foreign_caller() -> None:
+    """For compiled code to call when it is traced as part of a larger graph. Dynamo runs this as it traces."""
+    if not (is_in_our_call() or torch.compiler.is_exporting()):
+        warn_once(
+            "torch.compile around",
+            "torch.compile traces code that was given to apply_passes, so none of lowtide's rewrites and options apply "
+            "to it. Leave torch.compile out.",
+        )
 
 
 def _options_of(value: Any) -> Options | None:
