@@ -126,21 +126,18 @@ def _overloads(names: str) -> list[OpOverload]:
     return [op for op in found if is_traced_whole(op)]
 
 
-_RULES: dict[OpOverload, Callable[[Named], None]] = {
-    op: rule
-    for names, rule in {
-        "gather scatter scatter_add scatter_reduce": partial(_along_a_dimension, is_index_error=False),
-        "index_select index_add index_copy index_reduce": _along_a_dimension,
-        "index_fill": partial(_along_a_dimension, wraps=True),
-        "take put": _flat,
-        "index index_put": _advanced_indexing,
-        "embedding": partial(_rows, is_index_error=True),
-        "_embedding_bag _embedding_bag_forward_only": partial(_rows, is_index_error=False),
-        "multi_margin_loss": partial(_margin_labels, start=0),
-        "multilabel_margin_loss_forward": partial(_margin_labels, start=-1),
-        "max_unpool2d max_unpool3d": _unpooling,
-        "binary_cross_entropy": _probabilities,
-        "div floor_divide remainder fmod": _divisor,
-    }.items()
-    for op in _overloads(names)
-} | {CHECKED_LABELS: _labels}
+_BY_NAME: dict[str, Callable[[Named], None]] = {
+    "gather scatter scatter_add scatter_reduce": partial(_along_a_dimension, is_index_error=False),
+    "index_select index_add index_copy index_reduce": _along_a_dimension,
+    "index_fill": partial(_along_a_dimension, wraps=True),
+    "take put": _flat,
+    "index index_put": _advanced_indexing,
+    "embedding": partial(_rows, is_index_error=True),
+    "_embedding_bag _embedding_bag_forward_only": partial(_rows, is_index_error=False),
+    "multi_margin_loss": partial(_margin_labels, start=0),
+    "multilabel_margin_loss_forward": partial(_margin_labels, start=-1),
+    "max_unpool2d max_unpool3d": _unpooling,
+    "binary_cross_entropy": _probabilities,
+    "div floor_divide remainder fmod": _divisor,
+}
+_RULES = {op: rule for names, rule in _BY_NAME.items() for op in _overloads(names)} | {CHECKED_LABELS: _labels}
