@@ -6,7 +6,7 @@ An error is *final* if the graph may already have changed something, so that its
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -40,7 +40,6 @@ class Transaction(partial[Any]):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.has_written = False
-        self.undo: list[Callable[[], object]] = []
         self.gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
 
 
@@ -99,11 +98,6 @@ def is_final(error: BaseException) -> bool:
     return _FINAL in vars(error)
 
 
-def undo_on_failure(undo: Callable[[], object]) -> None:
-    """Register how to undo a change that a frame makes before its graph runs."""
-    _thread.undo.append(undo)
-
-
 def set_gradient_aside(tensor: torch.Tensor) -> None:
     """Clear `.grad`, but keep the old gradient for as long as a failed check could require putting it back."""
     if tensor.grad is not None:
@@ -146,14 +140,11 @@ def undoing_on_failure() -> Iterator[None]:
         if _thread.has_written:
             make_final(error)
         if not is_final(error):
-            for undo in reversed(_thread.undo):
-                undo()
             for tensor, gradient in _thread.gradients:
                 tensor.grad = gradient
         raise
     finally:
         _thread.has_written = outer
-        _thread.undo.clear()
         _thread.gradients.clear()
 
 

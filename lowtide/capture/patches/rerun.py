@@ -8,16 +8,13 @@ it changes anything. So the original code can start over, and fail exactly as ea
 from __future__ import annotations
 
 import inspect
-import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch._dynamo import output_graph
 from torch._dynamo.bytecode_transformation import create_call_function, create_dup_top, create_instruction
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import skip_code
@@ -27,7 +24,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 from lowtide.capture.patches.intercept import Reach, clean_up_now, fallbacks, intercepts, is_under_handler, notes
 from lowtide.compat.dynamo_graphs import note_watched_errors
 from lowtide.errors import LowtideError, LowtideWarning
-from lowtide.execute.failures import AsWrittenError, Transaction, is_final, undo_on_failure, undoing_on_failure
+from lowtide.execute.failures import AsWrittenError, Transaction, is_final, undoing_on_failure
 
 _JUMP_IF_FALSE = "POP_JUMP_FORWARD_IF_FALSE" if sys.version_info[:2] == (3, 11) else "POP_JUMP_IF_FALSE"
 # A checkpoint stops its repeated forward by raising, once it has all that it wants.
@@ -135,15 +132,3 @@ def _original(code: CodeType, names: dict[str, Any], closure: tuple[CellType, ..
 def _report(failure: Failure) -> None:
     if failure.error:
         fallbacks().after_rerun(failure.error, may_be_handled=failure.has_handlers)
-
-
-@intercepts(output_graph, "_get_gen_rand_values_fn", Reach.BACKWARD)
-def _undoable_draws(make: Any, calls: Any) -> Callable[[], list[Any]]:
-    """Restore Python's `random` state if the graph fails, since the frame draws from it before the graph runs."""
-    draw = make(calls)
-
-    def undoable() -> list[Any]:
-        undo_on_failure(partial(random.setstate, random.getstate()))
-        return draw()
-
-    return undoable
