@@ -66,6 +66,13 @@ def test_work_stays_on_its_stream(on_the_side):
     assert {"sin", "tanh"} <= compiled_ops(work, x)
 
 
+@pytest.mark.filterwarnings("ignore:.*graph break")
+def test_work_stays_on_its_stream_through_the_backend():
+    side, x = torch.cuda.Stream(), torch.zeros(64, 64, device="cuda")
+    work = torch.compile(in_a_context, backend="lowtide", options={"executor": "aten"})
+    assert stream_of(work(side, x)) == side.cuda_stream
+
+
 def test_a_block_on_a_stream_is_reported_and_the_model_in_it_is_compiled():
     side, x = torch.cuda.Stream(), torch.zeros(64, 64, device="cuda")
     model = nn.Sequential(nn.Linear(64, 64), nn.Tanh()).cuda()
