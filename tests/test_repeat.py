@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from lowtide.measure.meter import working_bytes
 from tests.scenarios import assert_plays_like_eager, outcome
+from tests.test_accumulate import Cube
 
 pytestmark = pytest.mark.filterwarnings("ignore:lowtide. (create_graph|the gradient of a returned)")
 
@@ -209,15 +210,21 @@ def test_logits_are_computed_only_for_somebody_who_watches_them():
     torch.testing.assert_close(torch.autograd.grad(loss, logits)[0], wanted)
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
+def test_views_of_lazy_logits_lead_to_a_watched_activation():
+    def scenario(prepare):
+        body, head, labels = nn.Linear(8, 8), nn.Linear(8, 1000), torch.randint(1000, (384,))
 
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * gradient * ctx.saved_tensors[0] ** 2
+        def outputs(x):
+            logits = head(hidden := body(x).tanh())
+            return F.cross_entropy(logits.flatten(0, 1), labels), hidden, logits, logits[:, -1], logits[:, :100]
+
+        loss, hidden, logits, last, most = prepare(outputs)(torch.randn(2, 192, 8))
+        for each in (hidden, logits):
+            each.retain_grad()
+        (loss + last.square().mean() + most.square().mean()).backward()
+        return hidden.grad * 100, logits.grad * 100, gradients(body), gradients(head)
+
+    assert_plays_like_eager(scenario, shard_size=32)
 
 
 class Exp(torch.autograd.Function):
@@ -265,14 +272,13 @@ class Critic(nn.Module):
         return self.last(h).square()
 
 
-def penalised(model, *, dtype=None, call=lambda model, x: model(x)):
+def penalised(model, call=lambda model, x: model(x)):
     x = rows().requires_grad_()
-    with torch.autocast("cpu", dtype, enabled=dtype is not None):
-        score, other = call(model, x), model(2 * rows())
+    score, other = call(model, x), model(2 * rows())
     slopes = [torch.autograd.grad(score[..., at].sum(), x, create_graph=True)[0] for at in range(2)]
-    (curvature,) = torch.autograd.grad(slopes[0].sum(), x, create_graph=True)
-    (score.mean() - other.mean() + sum(each.square().mean() for each in (*slopes, curvature))).backward()
-    return slopes, x.grad, gradients(model), list(model.buffers())
+    (curvature,) = torch.autograd.grad(slopes[0].sum(), x, retain_graph=True)
+    (score.mean() - other.mean() + sum(each.square().mean() for each in slopes)).backward()
+    return slopes, curvature, x.grad, gradients(model), list(model.buffers())
 
 
 @pytest.mark.parametrize("functions", [(), (Cube, Exp, Reversed), (Nesting,)], ids=["plain", "custom", "nested"])

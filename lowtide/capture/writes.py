@@ -38,7 +38,7 @@ def hiding_data_writes(run: Run, prepared: Prepared, convention: Convention) -> 
     """A write through `.data` changes no version, in eager as in Dynamo's fake tensors. So a pending backward runs."""
     nodes = enumerate(prepared.module.graph.find_nodes(op="placeholder"))
     written = {at: node.meta["example_value"] for at, node in nodes if at + len(prepared.lifted) in convention.written}
-    hidden = [at for at, fake in written.items() if _is_weight(fake) and not version_of(fake)]
+    hidden = [at for at, fake in written.items() if _is_weight(prepared.inputs[at]) and not version_of(fake)]
 
     def hiding(*args: Any) -> Any:
         with keeping_versions(args[at] for at in hidden):

@@ -64,13 +64,13 @@ def replace_saved_tensors(ctx: Any, make: Callable[[], Tensor | None]) -> None:
             saved.register_hooks(lambda _: None, lambda _: make())
 
 
-def base_of(view: Tensor) -> Tensor | None:
+def base_of(view: Any) -> Tensor:
     return view._base
 
 
-def view_again(view: Tensor) -> Tensor:
-    """The same view, with the history that its base has now."""
-    return view._view_func_unsafe(view._base)  # the check in `_view_func` would compute a lazy output
+def view_again(view: Tensor, base: Tensor) -> Tensor:
+    """The same view of `base`, which is laid out as its own."""
+    return view._view_func_unsafe(base)  # the check in `_view_func` would compute a lazy output
 
 
 def keeping_versions(tensors: Iterable[Tensor]) -> Any:
@@ -169,7 +169,8 @@ def function_of(node: Any) -> type | None:
 
 
 def unpacks_with_a_hook(node: Any) -> bool:
-    found = (getattr(node, name) for name in _names_of_saved(type(node)))
+    kind: Any = type(node)
+    found = (getattr(node, name) for name in _names_of_saved(kind))
     return any(saved.unpack_hook for each in found for saved in (each if isinstance(each, tuple) else (each,)))
 
 

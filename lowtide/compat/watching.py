@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import _engine_run_backward
 
+from lowtide.compat.fsdp import is_fsdp_hook
+
 _KEY = "lowtide watch"
 
 
@@ -38,7 +40,7 @@ class Watch:
     def is_on(self) -> bool:
         tensor, hooks = self.tensor(), self.hooks() or {}
         is_retained = tensor is not None and tensor.retains_grad
-        return is_retained or self.has_node_hooks or not all(map(_is_fsdps, hooks.values()))
+        return is_retained or self.has_node_hooks or not all(map(is_fsdp_hook, hooks.values()))
 
 
 def reporting_hooks(function: Any) -> Any:
@@ -68,14 +70,10 @@ def watches_asked_for() -> set[Watch]:
     """Those of the `inputs` of each backward that is running. A GPU's was called in another thread than this."""
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     calls = [frame.f_locals["args"] for frame in frames if frame.f_code is _engine_run_backward.__code__]
-    nodes = [each.grad_fn if isinstance(each, Tensor) else each.node for call in calls for each in call[3]]
+    inputs = [each for _, _, _, asked, *_ in calls for each in asked]
+    nodes: list[Any] = [each.grad_fn if isinstance(each, Tensor) else each.node for each in inputs]
     return {node.metadata[_KEY] for node in nodes if node is not None and _KEY in node.metadata}
 
 
-def when_backward_ends(callback: Callable[[], object]) -> None:
+def when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def _is_fsdps(hook: Any) -> bool:
-    """FSDP gathers its weights in a hook on each output, which does so without a gradient as well."""
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed.fsdp")

@@ -20,6 +20,7 @@ from lowtide.compat.autograd import (
 )
 from lowtide.compat.batching import is_batched, one_at_a_time
 from lowtide.compat.ddp import active_ddp
+from lowtide.compat.subclass import without_subclass_functions
 from lowtide.compat.unwrapping import Plain
 from lowtide.graph.intrinsics import cut_of, eager_reads_of
 from lowtide.passes.backward.deliveries import order_of_arrival
@@ -62,7 +63,8 @@ class Differentiable:
             _repeat.reset(token)
         if len(self.recipe.parents) < 2:
             return outputs
-        with torch.enable_grad():  # the graph may have switched it off
+        # The graph may have switched gradients off, and a lazy output would take a look at its history for a user's.
+        with torch.enable_grad(), without_subclass_functions():
             return tapped(repeat, inputs, outputs)
 
     def steady(self, args: Sequence[Any]) -> frozenset[int]:

@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 def overlapping(args: Sequence[Any], written: Collection[int]) -> set[Pair]:
     """The positions of the inputs whose ranges of addresses meet, if either is written."""
     spans = sorted((*_span(tensor), at) for at, tensor in _tensors(args))
-    pairs, open_spans = set(), list[tuple[int, int]]()
+    pairs, open_spans = set[Pair](), list[tuple[int, int]]()
     for start, end, at in spans:
         open_spans = [(stop, other) for stop, other in open_spans if stop > start]
         pairs.update((min(at, x), max(at, x)) for _, x in open_spans if x != at and (at in written or x in written))

@@ -139,7 +139,7 @@ class Repeat:
 
     def _backward(self) -> _Backward:
         if (number := current_backward()) not in self._backwards:
-            asked, stops = watches_asked_for(), set()
+            asked, stops = watches_asked_for(), set[int]()
             for index, (watch, _) in self.watches.items():
                 # A later backward through a second derivative may ask for any result that the caller still has.
                 is_watched = watch.is_on or watch in asked or (torch.is_grad_enabled() and watch.tensor() is not None)

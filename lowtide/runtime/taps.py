@@ -26,19 +26,22 @@ def tapped(repeat: Repeat, args: Sequence[Any], outputs: Sequence[Any]) -> list[
         tensor, before = results[index], [results[parent] for parent in parents[index]]
         if tensor.grad_fn is None:
             continue
-        if index in returns.with_tangent:
+        if index in returns.with_tangent or not is_view(tensor):  # a small view of a lazy output is a copy
             with keeping_versions([] if is_view(tensor) else [tensor]):
                 _Tap.apply(tensor, repeat, index, *before)
-        elif is_view(tensor) and before:
+        elif before:
             results[index] = _view_of(before[0], tensor)
         repeat.watches[index] = Watch(results[index]), version_of(tensor)
     return [results[repeat.recipe.twins.get(index, index)] for index in returns.users]
 
 
 def _view_of(parent: Tensor, view: Tensor) -> Tensor:
-    if parent is not base_of(view) and parent.dtype is view.dtype and 0 not in parent.stride():
-        return parent.as_strided(view.shape, view.stride(), view.storage_offset())
-    return view_again(view)
+    base = base_of(view)
+    if parent is base or not (parent.dtype is base.dtype is view.dtype) or 0 in parent.stride():
+        return view_again(view, base)
+    if parent.numel() == base.numel() and parent.is_contiguous() and base.is_contiguous():
+        return view_again(view, parent.view(base.shape))  # `as_strided` would compute a lazy output
+    return parent.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 @reporting_hooks
@@ -55,4 +58,7 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: Any, tangent: Tensor | None) -> tuple[Any, ...]:
         if tangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return tangent, None, None, *ctx.repeat.for_parents(ctx.index, tangent)
+        for_parents = ctx.repeat.for_parents(ctx.index, tangent)
+        # A view's own history leads to its base as well, which must not get the gradient twice.
+        is_alias = ctx.index in ctx.repeat.recipe.convention.returns.aliases
+        return None if is_alias and any(map(torch.is_tensor, for_parents)) else tangent, None, None, *for_parents

@@ -230,18 +230,21 @@ def ddp_step_updates_each_bucket():
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def step_of(model, optimizer):
+    def step(images):
+        model(images).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 def ddp_step_with_weights_in_another_layout():
     def trained(prepare):
         torch.manual_seed(0)
         model = DistributedDataParallel(Convolutions().to(memory_format=torch.channels_last), bucket_cap_mb=0.001)
         optimizer = sgd(model)
-
-        @prepare
-        def step(images):
-            model(images).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
+        step = prepare(step_of(model, optimizer))
         for number in range(3):
             step(batch(number, 8, 64).view(2, 4, 8, 8) / VOCAB)
         return model.state_dict()
@@ -268,13 +271,7 @@ def ddp_step_leaves_a_weight_that_is_still_read_and_takes_a_late_hook():
         torch.manual_seed(0)
         model, calls = DistributedDataParallel(Peeking(), bucket_cap_mb=0.001), []
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-        @prepare
-        def step(images):
-            model(images).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
+        step = prepare(step_of(model, optimizer))
         for number in range(4):
             if number == 3:
                 model.register_comm_hook(calls, counting)
@@ -301,13 +298,7 @@ def ddp_step_waits_for_a_checkpoint_that_reads_a_weight():
         Peeking.is_reentrant = is_reentrant
         model = DistributedDataParallel(Peeking(), bucket_cap_mb=0.001)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-
-        @prepare
-        def step(images):
-            model(images).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
+        step = prepare(step_of(model, optimizer))
         for number in range(3):
             step(batch(number, 8, 64).view(2, 4, 8, 8) / VOCAB)
         return model.state_dict()
@@ -323,13 +314,7 @@ def ddp_step_finishes_before_a_signal_is_handled():
         torch.manual_seed(0)
         model = DistributedDataParallel(Convolutions(), bucket_cap_mb=0.001)
         optimizer, images = sgd(model), batch(0, 8, 64).view(2, 4, 8, 8) / VOCAB
-
-        @prepare
-        def step(images):
-            model(images).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
+        step = prepare(step_of(model, optimizer))
         for _ in range(2):
             step(images)
         model.module[0].weight.register_hook(lambda _: number and signal.raise_signal(number))
