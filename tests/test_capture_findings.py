@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import lowtide
-from lowtide.capture.origins import is_the_users
 from lowtide.demo import gpt
+from lowtide.origins import is_the_users
 from lowtide.passes import schedule
 from tests.helpers import assert_same_as_eager
 from tests.scenarios import assert_plays_like_eager

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from lowtide.capture.origins import origin_of
 from lowtide.compat.aot import Returns
 from lowtide.compat.provenance import checkpoint_of
 from lowtide.compat.schemas import traits_of
 from lowtide.graph.intrinsics import EagerReads
+from lowtide.origins import origin_of
 
 
 def eager_reads(module: fx.GraphModule, returns: Returns) -> EagerReads:

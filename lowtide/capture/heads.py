@@ -14,7 +14,6 @@ import torch
 from torch import SymInt, Tensor, nn
 from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
 
-from lowtide.capture.origins import line_of, origin_of
 from lowtide.capture.scalars import Compiler
 from lowtide.compat.autograd import is_differentiated_as_usual, is_in_backward
 from lowtide.compat.batching import is_wrapped
@@ -36,6 +35,7 @@ from lowtide.lazy.recorder import graph_line
 from lowtide.lazy.starts import is_product, is_worth_recording, recorded_head
 from lowtide.lazy.tensor import LazyTensor
 from lowtide.options import Options
+from lowtide.origins import line_of, origin_of
 from lowtide.policy import policy
 from lowtide.remarks import Rewrite, note_rewrite
 from lowtide.runtime.steps import note_weights

@@ -14,7 +14,6 @@ from lowtide.capture.aliases import Sharing, with_sharing
 from lowtide.capture.checks import with_explicit_checks
 from lowtide.capture.collectives import with_collectives_whole
 from lowtide.capture.launches import with_plain_launches
-from lowtide.capture.origins import origin_of
 from lowtide.capture.quantised import mark_dequantising
 from lowtide.compat.aot import Returns
 from lowtide.compat.provenance import checkpoint_of
@@ -25,6 +24,7 @@ from lowtide.graph.ir import Graph, Op, Value, call, leaves
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import simplified
 from lowtide.graph.sizes import dense_strides, symbols_in
+from lowtide.origins import origin_of
 from lowtide.runtime.joint import Joint, Source
 
 aten = torch.ops.aten

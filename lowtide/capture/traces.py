@@ -13,7 +13,6 @@ from torch import Tensor, fx
 from lowtide.cache.environment import environment
 from lowtide.cache.keys import UncacheableError, require_versioned
 from lowtide.cache.store import Entry, tolerating
-from lowtide.capture.origins import origin_of
 from lowtide.compat.aot import Convention, Prepared
 from lowtide.compat.caches import has_checkpoint_policy, is_checkpoint, require_torchs_function
 from lowtide.compat.dataless import has_data, is_overriding_kernels
@@ -21,6 +20,7 @@ from lowtide.compat.dynamo_graphs import storage_of
 from lowtide.compat.guards import Guards
 from lowtide.compat.symbolic import SYMBOLIC_NUMBERS, expression_of
 from lowtide.graph.ir import leaves
+from lowtide.origins import origin_of
 from lowtide.runtime.joint import Joint
 
 

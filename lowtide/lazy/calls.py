@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.capture.origins import Line
 from lowtide.compat.dispatch import tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
+from lowtide.origins import Line
 
 _numbers = count()
 

@@ -11,13 +11,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from lowtide.capture.origins import users_line
 from lowtide.compat.subclass import on_real_tensors
 from lowtide.errors import warn_once
 from lowtide.lazy.calls import Call, Ref, Source, Watch, laid_out, needed_by, replay
 from lowtide.lazy.programs import Outcome, Site, run
 from lowtide.lazy.rows import with_fewer_rows
 from lowtide.lazy.sources import without_copies_of_weights
+from lowtide.origins import users_line
 from lowtide.policy import policy
 from lowtide.remarks import Edit, Refusal, note_refusal
 from lowtide.units import size_text

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from lowtide import registrations
-from lowtide.capture.origins import Line
 from lowtide.compat.dispatch import named_arguments
 from lowtide.compat.schemas import gives_one_tensor, number_arguments, shape_arguments
 from lowtide.compat.subclass import as_on_a_new_thread
 from lowtide.lazy.calls import Call, Ref, Source, differentiated_for, needed_by
 from lowtide.options import Options
+from lowtide.origins import Line
 from lowtide.policy import policy
 
 RECORDED, DEFERRED = "record_output", "defer_output"

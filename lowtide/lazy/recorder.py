@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.capture.origins import Line, users_line
 from lowtide.compat.autograd import gradient_hooks_of
 from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
 from lowtide.compat.fsdp import is_fsdp_hook
@@ -18,6 +17,7 @@ from lowtide.lazy import rules, sources
 from lowtide.lazy.calls import Call, Ref, Watch, meta_like
 from lowtide.lazy.foresight import foreseen, on_meta_tensors
 from lowtide.lazy.memory import Memory, records_of
+from lowtide.origins import Line, users_line
 
 aten = torch.ops.aten
 

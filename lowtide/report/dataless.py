@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dataless import answering_reads, as_fake, gpu_attention, in_mode_of
+from lowtide.origins import is_the_users, short_path
 from lowtide.remarks import Refusal, note_refusal
 from lowtide.target.devices import planning_for, target_of
 

@@ -20,12 +20,12 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from lowtide.capture.fallbacks import Fallbacks, SkippedFrame
-from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.frames import modules_being_called
 from lowtide.compat.fsdp import Sharded
 from lowtide.compat.symbolic import hint_of
+from lowtide.origins import is_the_users, short_path
 from lowtide.remarks import Edit, Refusal
 
 # Dynamo traces such a function once. Another callable meets it only as the function that a break comes out of.

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch.fx import Node
 
-from lowtide.capture.origins import origin_of
 from lowtide.compat.dynamo_graphs import attach_refusal
+from lowtide.origins import origin_of
 from lowtide.remarks import Refusal
 
 

@@ -22,9 +22,9 @@ from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, VariableTracker
 
 from lowtide.capture.fallbacks import Fallbacks
-from lowtide.capture.origins import is_the_users, short_path
 from lowtide.execute.signals import releasing_signals
 from lowtide.options import Options
+from lowtide.origins import is_the_users, short_path
 from lowtide.patching import declare_wrapper, install_patches
 
 Arguments = list[Any]

@@ -11,12 +11,12 @@ import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.variables.builder import VariableBuilder
 
-from lowtide.capture.origins import is_the_users, short_path
 from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts, is_in_our_call
 from lowtide.compat.frames import modules_being_called
 from lowtide.compat.fsdp import Sharded
 from lowtide.errors import warn_once
 from lowtide.options import MARK, Options
+from lowtide.origins import is_the_users, short_path
 from lowtide.units import size_text
 
 # Dynamo's words for the breaks at which no tensor is made: those that are asked for, read a value, branch or print.

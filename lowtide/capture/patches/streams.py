@@ -15,7 +15,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.builder import VariableBuilder
 
 from lowtide.capture.fallbacks import SkippedFrame
-from lowtide.capture.origins import is_the_users
 from lowtide.capture.patches.intercept import (
     Arguments,
     Keywords,
@@ -26,6 +25,7 @@ from lowtide.capture.patches.intercept import (
     python_function,
     python_object,
 )
+from lowtide.origins import is_the_users
 
 _DEVICES = (torch.accelerator, torch.cuda, torch.xpu, torch.mps, torch.mtia)
 _CLASSES = (torch.Stream, torch.Event, torch.mps.Event, torch.cuda.StreamContext, torch.xpu.StreamContext)
