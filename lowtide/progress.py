@@ -17,7 +17,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
-from typing import Any
 
 DELAY = 3.0  # seconds before the line appears
 INTERVAL = 0.25  # seconds between redraws
@@ -87,10 +86,10 @@ def _on_terminal() -> bool:
 def say(text: str) -> None:
     """Never raises. stderr may be None, closed, a broken pipe or any object, and no message is worth a training run."""
     with suppress(Exception):
-        stream: Any = sys.stderr
+        stream = sys.stderr
         encoding = getattr(stream, "encoding", None) or "ascii"
         data = text.encode(encoding, "backslashreplace")
-        if stream is not None and stream is sys.__stderr__:
+        if sys.stderr is sys.__stderr__:
             # Text that a broken pipe refuses would stay in the buffer, and Python would then exit with an error.
             stream.flush()
             os.write(stream.fileno(), data)
