@@ -50,7 +50,7 @@ class Observer:
             work = self.case.build()
             step = Stepper(work, lambda target: lowtide.apply_passes(target, **options))
             mismatches = compare(step.results(), *self._expected)
-            peak = working_bytes(step)
+            peak = working_bytes(step, settle=2 if work.optimizer else 1)  # state may last for two steps
             report = lowtide.explain(step.target, *work.args, **work.kwargs)
             return Observation(
                 executor=executor,

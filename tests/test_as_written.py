@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import lowtide
+from golden.optimizers import Remembering
 from lowtide.capture import backend
 from lowtide.graph.intrinsics import Replay
 from lowtide.measure.meter import working_bytes
@@ -142,3 +143,21 @@ def test_a_checkpoint_in_a_graph_that_cannot_be_captured_keeps_its_draws(monkeyp
     monkeypatch.setattr(lowtide.errors, "_warned", set())
     with pytest.warns(lowtide.LowtideWarning, match="capture failed"):
         assert_plays_like_eager(scenario, strict=False)
+
+
+def test_an_update_that_cannot_overwrite_its_old_state_frees_it_as_eager_does():
+    def trained(prepare):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(WIDE, WIDE)) for _ in range(8)]
+        optimizer = prepare(Remembering(weights))
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        for _ in range(3):
+            optimizer.step()
+        return working_bytes(optimizer.step), weights, optimizer
+
+    eager, expected, _ = trained(lambda optimizer: optimizer)
+    peak, weights, optimizer = trained(lambda optimizer: lowtide.apply_passes(optimizer, executor="aten", strict=True))
+    assert peak <= eager
+    torch.testing.assert_close(weights, expected)
+    assert "runs as written" in reasons(lowtide.explain(optimizer), "passes")

@@ -404,7 +404,9 @@ def test_a_record_takes_no_more_than_eagers_tensor(name):
 
 
 @pytest.mark.parametrize(
-    "keep", [lambda z: z[:, -1].softmax(-1), lambda z: z[0].softmax(-1).detach(), lambda z: z.detach()], ids=str
+    "keep",
+    [lambda z: z[:, -1].softmax(-1), lambda z: z[0].softmax(-1).detach(), lambda z: z.detach()],
+    ids=["the last token", "one sample", "all"],
 )
 def test_what_is_kept_from_each_step_holds_no_more_than_in_eager(keep):
     def growth(prepare):

@@ -30,7 +30,7 @@ from lowtide.compat.aot import DYNAMO_SIGNALS, Convention, Prepared, flatten_lis
 from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, checking_one_hot, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
-from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors
+from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors, replacing_nodes
 from lowtide.compat.functions import let_backwards_be_differentiated
 from lowtide.compat.generators import drawing_in_eagers_layout
 from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
@@ -126,7 +126,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
         run = _with_autograd(program, prepared, recipe_for(in_eager, convention, graph, drawing))
     writes = convention.writes_inputs
     as_written = _as_written if writes and has_watched_errors(module) else op_by_op(module)
-    run = unless_leaner(_undoing_draws(run, drawing), _refused(as_written, lambda: None, writes=writes))
+    leaner = _as_written if replacing_nodes(module) else as_written  # only the code itself frees what it replaces
+    run = unless_leaner(_undoing_draws(run, drawing), _refused(leaner, lambda: None, writes=writes))
     if writes:
         instead = _refused(as_written, partial(fall_back, OVERLAP, options), writes=True)
         run = unless_inputs_overlap(run, instead, prepared, convention)

@@ -34,6 +34,15 @@ def has_watched_errors(module: GraphModule) -> bool:
     return "lowtide_watched_errors" in module.meta
 
 
+def note_replacing(node: Node) -> None:
+    """Its result takes the place of a tensor that eager frees at that point, and that a graph's caller still holds."""
+    node.meta["lowtide_replaces"] = True
+
+
+def replacing_nodes(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if "lowtide_replaces" in node.meta]
+
+
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors, real or fake, that share their memory."""
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)

@@ -16,16 +16,16 @@ MIB = 1 << 20
 Step = Callable[[], object]
 
 
-def working_bytes(step: Step, device: torch.device | str = "cpu", *, settle: bool = True) -> int:
+def working_bytes(step: Step, device: torch.device | str = "cpu", *, settle: int = 1) -> int:
     """The peak of live bytes during `step`, above those live at its start. Compile the step beforehand.
 
-    With `settle`, the step runs twice and the second run counts. Without it the step runs once, and on
-    a CPU the figure is too high by whatever the step frees of earlier allocations, such as old gradients.
+    The step runs `settle` times before the run that counts. On a CPU the figure is too high by whatever that run frees
+    of allocations from before those, such as old gradients.
     """
     device = _supported(device)
 
     def prelude() -> None:
-        if settle:
+        for _ in range(settle):
             step()
         gc.collect()  # so that a collection in mid-step has no older garbage to subtract
 

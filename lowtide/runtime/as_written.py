@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lowtide.compat.autograd import has_saved_tensor_hooks
+from lowtide.compat.dynamo_graphs import replacing_nodes
 from lowtide.cost.estimate import Estimate
 from lowtide.graph.intrinsics import CUT
 from lowtide.options import Options
@@ -37,7 +38,8 @@ class LeanerAsWritten(Exception):
 def or_as_written(planned: Plan, options: Options, in_eager: InEager, calls: int, *, is_last: bool) -> Plan:
     """`planned`, or a plan that is `as_written`. Other graphs run beside what this one saves, unless it `is_last`."""
     working = planned.estimate.working
-    if working <= max(_EXCESS_BYTES, _CLEARLY_LESS * planned.before.working) or options.offload or options.arena:
+    clearly_less = 0 if replacing_nodes(in_eager.module) else _CLEARLY_LESS * planned.before.working
+    if working <= max(_EXCESS_BYTES, clearly_less) or options.offload or options.arena:
         return planned
     # The caller's hooks, such as a checkpoint's, must not be given the fake tensors.
     with saved_tensors_hooks(Tensor.detach, lambda saved: saved) if has_saved_tensor_hooks() else nullcontext():

@@ -16,6 +16,7 @@ from lowtide.compat.aot import with_lifted
 from lowtide.compat.caches import is_checkpoint
 from lowtide.compat.dataless import in_new_fake_mode
 from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
+from lowtide.compat.dynamo_graphs import replacing_nodes
 from lowtide.compat.functions import is_custom_function
 from lowtide.compat.symbolic import expression_of, undisturbed
 from lowtide.graph.sizes import Sizes, concrete, evaluate
@@ -72,7 +73,7 @@ def op_by_op(module: fx.GraphModule) -> Callable[..., Any]:
 
 def _counted(graph: InEager, inputs: list[Any]) -> EagerNeed:
     with _Counting(inputs) as bytes_:
-        outputs = graph.run(inputs, has_data=False)
+        outputs = graph.run(inputs, dict.fromkeys(replacing_nodes(graph.module), bytes_.replacing), has_data=False)
         forward, saved = bytes_.peak, bytes_.live
         trained = [each for each in outputs if isinstance(each, Tensor) and each.grad_fn]
         if not (losses := [each for each in trained if each.numel() == 1] or trained):
@@ -154,6 +155,11 @@ class _Counting(TorchDispatchMode):
             scratch = scratch_of_call(tensors[0].device, func, args, kwargs or {}, results)
             self.peak = max(self.peak, self.live + scratch)
         return results
+
+    def replacing(self, result: Any) -> Any:
+        """The code now frees a tensor of that size, such as an optimizer's old state."""
+        self.live -= result.nbytes
+        return result
 
     def _add(self, nbytes: int) -> None:
         self.live += nbytes

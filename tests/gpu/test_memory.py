@@ -15,13 +15,6 @@ from lowtide.measure.meter import MIB
 from tests.gpu.observe import EXECUTORS, compiled, counts_of_skipped_rows, eager_usage, observed, usage_of
 from tests.helpers import fired
 
-# docs/gpu.md says why.
-ABOVE_EAGER = [
-    ("update_keeping_old_state", "aten"),
-    ("update_keeping_old_state", "inductor"),
-    ("list_with_a_hessian_vector_product", "inductor"),
-]
-
 
 def assert_predicted(usage, report):
     assert report.peak_after - report.held == pytest.approx(usage.requested, rel=0.03, abs=NEGLIGIBLE_BYTES)
@@ -41,11 +34,10 @@ def cases(names, brief=()):
 def test_golden_case(name, executor):
     case = CASES[name]
     (usage, report), eager = observed(case, executor=executor), eager_usage(case)
-    assert_predicted(usage, report)
+    assert_predicted(eager if any(plan.as_written for plan in report.plans) else usage, report)
     # A step that offloads ends by waiting for its last transfer, so that the host can read the state.
     assert usage.syncs <= eager.syncs + ("offload" in case.options) + counts_of_skipped_rows(report)
-    if (name, executor) not in ABOVE_EAGER:
-        assert_no_more_than(usage, eager)
+    assert_no_more_than(usage, eager)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

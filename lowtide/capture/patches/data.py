@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from lowtide.capture.patches import ownership
 from lowtide.capture.patches.inputs import load_through, refuse_reuse, requires_grad, same_layout
+from lowtide.compat.dynamo_graphs import note_replacing
 
 
 def assign_data_in_place(tx: Any, results: list[Any]) -> None:
@@ -44,6 +45,7 @@ def assign_data_in_place(tx: Any, results: list[Any]) -> None:
         shared = any(node.op == "placeholder" for node in fresh) or outlives(old_views | fresh, order[assignment])
         if shared or any(moment > order[assignment] for moment in backwards):
             refuse_reuse(assignment, "the old or the new data is used after the assignment", "write p.copy_(new)")
+            note_replacing(assignment)
             continue
         assignment.op, assignment.target = "call_method", "copy_"
         load_through(target, ownership.with_own_storage)

@@ -19,7 +19,8 @@ from torch._subclasses import FakeTensor
 
 from lowtide.capture.patches import ownership
 from lowtide.capture.patches.inputs import load_through, refuse_reuse, same_layout
-from lowtide.compat.dynamo_graphs import storage_of
+from lowtide.capture.patches.intercept import python_object
+from lowtide.compat.dynamo_graphs import note_replacing, storage_of
 
 
 @dataclass
@@ -52,10 +53,21 @@ def rebind_in_place(tx: Any, results: list[Any], read_afterwards: set[Any]) -> l
             slot.old.call_method(tx, "copy_", [slot.new], {})
             results[position.pop(new)] = slot.old
             load_through(old, ownership.take, slot.container, slot.key)
+    for _, old, new in _changed_entries(tx.output.side_effects):
+        held_a_tensor = _is_traced_tensor(old) or isinstance(python_object(old), Tensor)
+        if held_a_tensor and _is_traced_tensor(new) and new.as_proxy().node in position:
+            note_replacing(new.as_proxy().node)
     return results
 
 
 def _rebound_slots(effects: Any) -> Iterator[_Slot]:
+    for container, old, new in _changed_entries(effects):
+        if _is_traced_tensor(old) and _is_traced_tensor(new) and (place := _place(old.source, container.source)):
+            yield _Slot(*place, old.unwrap(), new.unwrap())
+
+
+def _changed_entries(effects: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each container that the frame changes, with the variables for an entry before and after it."""
     for real in effects.keepalive:
         container = effects.id_to_variable.get(id(real))
         if container is None or container.source is None or not effects.is_modified(container):
@@ -72,9 +84,7 @@ def _rebound_slots(effects: Any) -> Iterator[_Slot]:
             pairs = [(effects.id_to_variable.get(id(vars(real).get(name))), new) for name, new in stores.items()]
         else:
             continue
-        for old, new in pairs:
-            if _is_traced_tensor(old) and _is_traced_tensor(new) and (place := _place(old.source, container.source)):
-                yield _Slot(*place, old.unwrap(), new.unwrap())
+        yield from ((container, old, new) for old, new in pairs)
 
 
 def _place(source: Any, container: Any) -> tuple[Any, Any] | None:
