@@ -101,7 +101,8 @@ class _AsWritten(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        return self.changes[node](result) if node in self.changes else result
+        result = self.changes[node](result) if node in self.changes else result
+        return result if node.users or node.op == "output" else None  # the interpreter frees a value only after a use
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if is_checkpoint(target):
