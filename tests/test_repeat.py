@@ -286,6 +286,32 @@ def test_second_derivatives_through_a_module(functions):
     assert_plays_like_eager(lambda prepare: penalised(prepare(Critic(*functions))))
 
 
+class Once(Exp):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["module", "function"])
+def test_a_function_that_is_once_differentiable_has_no_second_derivative(whole):
+    def scenario(prepare):
+        model, x = Critic(Once), rows().requires_grad_()
+
+        def penalty(x):
+            (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+            (slope.square().sum() + model(x).sum()).backward()
+
+        step = prepare(penalty) if whole else prepare(model) and penalty
+        model(x).sum().backward()
+        first = x.grad.clone()
+        with pytest.raises(RuntimeError, match="differentiate twice"):
+            step(x)
+        return first
+
+    assert_plays_like_eager(scenario, strict=False)
+
+
 def test_second_derivatives_under_autocast():
     def scenario(prepare):
         model, x = prepare(nn.Sequential(nn.Linear(6, 6), nn.Tanh())), rows().requires_grad_()

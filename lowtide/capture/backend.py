@@ -31,7 +31,7 @@ from lowtide.compat.dataless import has_data
 from lowtide.compat.decompositions import MENDED, checking_one_hot, reduced_losses
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.dynamo_graphs import attached_refusals, has_watched_errors, replacing_nodes
-from lowtide.compat.functions import let_backwards_be_differentiated
+from lowtide.compat.functions import let_backwards_be_differentiated, may_differentiate_once_too_often
 from lowtide.compat.generators import drawing_in_eagers_layout
 from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, number_checkpoints, numbering_backward_ops
@@ -86,6 +86,9 @@ class Backend:
             choose_among(inputs)  # a head's weight may reach no plan
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
+        if may_differentiate_once_too_often(module):
+            why = Refusal("capture", "create_graph=True meets a function that is once_differentiable")
+            return Transaction(_refused(_as_written, partial(fall_back, why, in_effect(self.options)), writes=False))
         let_backwards_be_differentiated(module)
         compiler = partial(compile_around_scalars, compile_tensors=self._compile_tensors)
         return Transaction(compile_before_head(module, inputs, in_effect(self.options), compiler))

@@ -12,7 +12,7 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
 
 from lowtide.capture.patches.intercept import Reach, end_graph, intercepts, notes
-from lowtide.compat.functions import drop_grad_switches
+from lowtide.compat.functions import drop_grad_switches, note_if_once_differentiable
 
 
 @dataclass
@@ -30,6 +30,7 @@ def _noting_backward(trace: Any, function: Any, tx: Any, *args: Any, **kwargs: A
     finally:
         backward.is_being_traced = False
     drop_grad_switches(traced[2])  # now, since a backward in the same graph is traced through it
+    note_if_once_differentiable(function.bwd_fn, traced[2])
     return traced
 
 
