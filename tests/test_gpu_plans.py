@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
-from lowtide.cost import timing as cost
 from lowtide.graph.intrinsics import Loop, is_fence
 from lowtide.graph.kinds import is_product
 from lowtide.target import machines
@@ -22,10 +21,9 @@ TOKENS, WIDTH, VOCAB = 250, 64, 500
 @pytest.fixture(autouse=True)
 def gpu_with_much_to_do(monkeypatch):
     """As at a GPU's sizes, matmuls take the time and launches take none."""
-    slow = replace(machines.machine_of(H100, False), launch=0, generated_launch=0, entry=0, bfloat16_flops=1e11)
+    free = dict.fromkeys(["launch", "generated_launch", "entry", "scalar", "turn", "slicing", "shortest_kernel"], 0)
+    slow = replace(machines.machine_of(H100), **free, bfloat16_flops=1e11, thin=0, processors=1)
     monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
-    monkeypatch.setattr(cost, "_SCALAR_SECONDS", 0)
-    monkeypatch.setattr(cost, "_SHORTEST_KERNEL", 0)
     with planning_for(Target(H100)):
         yield
 

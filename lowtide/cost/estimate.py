@@ -10,9 +10,10 @@ from itertools import accumulate
 import torch
 
 from lowtide.compat.footprint import Event
+from lowtide.cost.lanes import added_seconds
 from lowtide.cost.layers import in_other_layers, is_pick_of_inputs
 from lowtide.cost.lifetimes import Lifetime
-from lowtide.cost.timing import Costs, Time, overlapped
+from lowtide.cost.timing import Costs, Time, Timer, turn_seconds
 from lowtide.graph.intrinsics import (
     CUT,
     PART,
@@ -43,7 +44,8 @@ class Estimate:
     """Per kernel: its op, its scratch bytes (for a loop, the body's peak) and its time. `held` is the inputs' bytes.
 
     All bytes are those of the fullest device. If the graph uses accelerators, `cards` has the inputs' bytes on each,
-    and the host's memory does not count. `at_home` is the bytes of the inputs that are offloaded.
+    and the host's memory does not count. `at_home` is the bytes of the inputs that are offloaded. `linked` is the
+    bytes that go to the host and come from it, in all.
     """
 
     ops: Sequence[Op]
@@ -53,6 +55,7 @@ class Estimate:
     held: int
     cards: Mapping[torch.device, int] = field(default_factory=dict)
     at_home: int = 0
+    linked: int = 0
 
     @cached_property
     def live(self) -> list[int]:
@@ -159,9 +162,17 @@ class Model:
         full, rest = divmod(extent, rows)
         machine = machine_for(op.result.device)
         time = (full + (rest and (1 + rest / rows) / 2)) * seconds  # a short last shard still reads the weights
-        time += (full + bool(rest)) * len(op.target.body.inputs) * machine.launch / 4
+        time += (full + bool(rest)) * turn_seconds(op.target, machine)
         filled = sum(value.nbytes(self.sizes) for value in op.values if not op.writes)
         return time + filled / machine.bandwidth
+
+    def _linked_by(self, op: Op) -> int:
+        """The bytes that all turns of a loop send over the link."""
+        extent = evaluate(op.target.extent, self.sizes)
+        rows = op.target.rows_in(extent)
+        full, rest = divmod(extent, rows)
+        linked = self.body(op.target, rows).linked
+        return full * linked + (self.body(op.target, rest).linked if linked and rest else 0)
 
     def _estimate(self, graph: Graph, kernels: list[Kernel], costs: Costs) -> Estimate:
         sizes = costs.sizes
@@ -172,6 +183,7 @@ class Model:
         freed_at = _freeing_points(kernels)
         spans: dict[Value, tuple[int, int]] = {}
         scratch, times = [], []
+        timer = Timer(costs, graph.base)
         for index, kernel in enumerate(kernels):
             op, allocated = kernel.op, 0
             dying = [root for root in map(graph.root, kernel.overwritable) if last_read[root] == index]
@@ -185,16 +197,18 @@ class Model:
                 spans[value] = index, freed_at[last]
             if isinstance(op.target, Loop):
                 extra, seconds = self.loop(op, op.target.rows)
-                time = Time(0.0, 0.0, seconds)
+                time = Time(0.0, 0.0, seconds, self._linked_by(op))
             elif isinstance(op.target, Port):
                 extra, time = 0, Time(0.0, 0.0)
             else:
-                extra, time = 0 if kernel.fused else costs.scratch(op), costs.time(kernel, allocated)
+                extra, time = 0 if kernel.fused else costs.scratch(op), timer.time(kernel, allocated)
             scratch.append(extra)
             times.append(time)
         lifetimes = [Lifetime(value, value.nbytes(sizes), *span) for value, span in spans.items()]
         ops = [kernel.op for kernel in kernels]
-        estimate = Estimate(ops, scratch, list(overlapped(times)), lifetimes, *_held(graph, lifetimes, sizes))
+        linked = sum(time.linked * copies(graph, op) for op, time in zip(ops, times, strict=True) if time.linked)
+        added = added_seconds(graph, ops, times)
+        estimate = Estimate(ops, scratch, added, lifetimes, *_held(graph, lifetimes, sizes), linked)
         estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
         estimate = _with_rounding(estimate, graph) if self.bounded else estimate
         return _for_all_calls(_for_all_layers(estimate, graph), graph, around)

@@ -19,6 +19,7 @@ class Gpu:
     cache: int
     memory: int = 79 << 30
     maker: str = "nvidia"
+    name: str = ""
 
 
 H100 = Gpu((9, 0), 132, 2048, 3.352e12, 50 << 20)
@@ -52,6 +53,7 @@ def _cuda_card(index: int) -> Gpu:
         card.L2_cache_size,
         card.total_memory,
         "amd" if torch.version.hip else "nvidia",
+        card.name,
     )
 
 

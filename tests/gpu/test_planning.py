@@ -23,6 +23,7 @@ def test_the_cards_properties_give_its_data_sheet():
     if expected is None:
         pytest.skip("no data sheet for this card")
     own = {"bandwidth": pytest.approx(expected.bandwidth, 0.01), "memory": torch.cuda.mem_get_info()[1]}
+    own["name"] = torch.cuda.get_device_name()
     assert vars(gpu_of(torch.device("cuda"))) == vars(expected) | own
 
 
