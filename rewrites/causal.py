@@ -5,6 +5,9 @@ When it is traced, transformers builds such a mask, of the length squared, where
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import sympy
 
 from lowtide.graph.attention import mask_name
@@ -12,15 +15,29 @@ from lowtide.graph.cached import remembered
 from lowtide.graph.elements import Elements, UnknownError
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.sizes import same_size
-from lowtide.proposals import Context
-from lowtide.rewrites.sites import Replacement, register_rewrite
+from lowtide.proposals import Candidate, Context, Proposal
+from lowtide.rewrites.flash import flash_for, suits_flash
+from lowtide.rewrites.sites import Replacement, everywhere
+from lowtide.stages import register_pass
 
 # float16's lowest number. torch itself gives cuDNN this for a key that a boolean mask hides.
 _HIDDEN = -65504
 
 
-@register_rewrite
-def causal(graph: Graph, op: Op, context: Context) -> Replacement | None:
+@register_pass
+def causal(candidate: Candidate, context: Context) -> Iterator[Proposal]:
+    """Flash attention takes no mask, so a slower kernel was traced. That one stays if flash needs more memory."""
+    if any(suits_flash(op) for op in candidate.graph.ops if mask_name(op)):
+        yield from everywhere("causal", _as_flash)(candidate, context)
+    yield from everywhere("causal", _without_mask)(candidate, context)
+
+
+def _as_flash(graph: Graph, op: Op, context: Context) -> Replacement | None:
+    found = _without_mask(graph, op, context)
+    return replace(found, ops=flash_for(found.ops[0], context)) if found and suits_flash(op) else found
+
+
+def _without_mask(graph: Graph, op: Op, context: Context) -> Replacement | None:
     if (name := mask_name(op)) is None:
         return None
     mask, known = op.named[name], _causal_masks(graph)
