@@ -18,6 +18,7 @@ from torch._guards import CompileContext, TracingContext, compile_context
 from lowtide.compat.booleans import storing_masks_as_bytes
 from lowtide.compat.cascades import summing_in_cascades
 from lowtide.compat.kernel_files import rebuilding_damaged_files
+from lowtide.compat.scalars import store_slow_scalars
 from lowtide.compat.symbolic import Scope, undisturbed
 from lowtide.compat.threads import wrapped_in_this_thread
 
@@ -111,8 +112,10 @@ def compile_kernels(
     module.graph.set_codegen(fx.graph.CodeGen())
     output: Any = module.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # they keep their traced strides
-    module.recompile()
     on_cpu = all(x.is_cpu for x in inputs if isinstance(x, Tensor))
+    if not on_cpu:
+        store_slow_scalars(module)
+    module.recompile()
     with (
         # On a CPU the late patterns only fold sums of products into `addmm`, which rounds more than eager does.
         inductor_settings(pattern_matcher=not on_cpu),
