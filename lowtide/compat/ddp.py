@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowtide.errors import LowtideError
 
-# It is given a bucket's weights, each with its gradient inside the bucket, and the reduction that fills those.
-Listener = Callable[[list[tuple[Tensor, Tensor]], Future[Tensor]], None]
+# It is given a bucket's weights, each with its gradient inside the bucket, the reduction that fills those, and whether
+# the bucket is backward's last.
+Listener = Callable[[list[tuple[Tensor, Tensor]], Future[Tensor], bool], None]
 
 _hooks: weakref.WeakKeyDictionary[Any, _Hook | None] = weakref.WeakKeyDictionary()
 
@@ -78,9 +79,8 @@ class _Hook:
         future = allreduce_hook(self._ddp.process_group, bucket)
         if self.listener and not bucket.buffer().is_sparse:
             pairs = zip(bucket.parameters(), bucket.gradients(), strict=True)
-            self.listener(
-                [(each, _laid_out_as(each, view)) for each, view in pairs if each.is_floating_point()], future
-            )
+            gradients = [(each, _laid_out_as(each, view)) for each, view in pairs if each.is_floating_point()]
+            self.listener(gradients, future, bucket.is_last())
         return future
 
 

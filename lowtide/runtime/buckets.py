@@ -77,12 +77,15 @@ class _Updates:
         # These updates run as written, with temporaries of a weight's size. A large one is left to the compiled step.
         largest = policy().updated_in_bucket * sum(weight.nbytes for weight in weights)
         self._optimizer, self._own = optimizer, {weight: weight.nbytes <= largest for weight in weights}
+        self._is_on_host = all(weight.is_cpu for weight in weights)
         self._waiting: deque[tuple[list[Tensor], Future[Tensor]]] = deque()
         self.updated: list[Tensor] = []
 
-    def on_bucket(self, gradients: Sequence[tuple[Tensor, Tensor]], reduction: Future[Tensor]) -> None:
-        # Never the newest bucket: a GPU's reduction counts as done at once, and waiting would stall backward's stream.
-        while self._waiting and self._waiting[0][1].done():
+    def on_bucket(self, gradients: Sequence[tuple[Tensor, Tensor]], reduction: Future[Tensor], is_last: bool) -> None:
+        # A GPU's reduction counts as done once it is queued, and an update would stall backward's stream until it ends.
+        # So there the updates wait for the last bucket, and overlap its reduction.
+        can_update = is_last or self._is_on_host
+        while can_update and self._waiting and self._waiting[0][1].done():
             self._update(*self._waiting.popleft())
         for weight, gradient in gradients:
             if weight in self._own:
