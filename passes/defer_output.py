@@ -13,8 +13,9 @@ import torch
 from lowtide.compat.schemas import OpOverload
 from lowtide.graph.intrinsics import OnDemand, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
-from lowtide.graph.kinds import allocates, compares_bits
+from lowtide.graph.kinds import allocates
 from lowtide.graph.order import ordered
+from lowtide.graph.recipes import recipe_of
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.views import views_for
 from lowtide.policy import policy
@@ -45,30 +46,26 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
         return None
-    recipe: set[Op] = set()
-    kept: set[Value] = set()
-    pending = [base]
-    while pending:
-        value = pending.pop()
-        op = graph.producer.get(value)
+
+    def is_left_for_later(value: Value) -> bool:
+        op = graph.producer[value]
         is_wide = 2 * graph.nbytes(value.like(dtype=base.dtype)) > graph.nbytes(base)
-        if op and (op.is_view or (is_wide and _is_repeatable(op))):
-            pending += op.operands if op not in recipe else ()
-            recipe.add(op)
-        else:
-            kept.add(value)
-    if any(op.origin.backward for op in recipe):  # a gradient, clipped or not, is always read
+        is_plain = isinstance(op.target, OpOverload) and allocates(op) and all(x.dtype for x in op.operands)
+        return op.is_view or (is_wide and is_plain)
+
+    recipe = recipe_of(graph, [base], is_left_for_later)
+    if any(op.origin.backward for op in recipe.ops):  # a gradient, clipped or not, is always read
         return None
     losses = graph.ancestors(value for value in outputs if value.numel == 1 and value.is_floating)
-    if not any(op in losses for op in recipe if not op.is_view):
+    if not any(op in losses for op in recipe.ops if not op.is_view):
         return None
-    if 2 * sum(map(graph.nbytes, kept)) > graph.nbytes(base):
-        _explain(graph, base, kept, context)
+    if 2 * sum(map(graph.nbytes, recipe.sources)) > graph.nbytes(base):
+        _explain(graph, base, recipe.sources, context)
         return None
-    return sorted(recipe, key=graph.position.__getitem__)
+    return recipe.ops
 
 
-def _explain(graph: Graph, base: Value, kept: set[Value], context: Context) -> None:
+def _explain(graph: Graph, base: Value, kept: list[Value], context: Context) -> None:
     output, largest = base.describe(graph.sizes), max(kept, key=lambda value: (graph.nbytes(value), value.name))
     makers = sorted(filter(None, map(graph.producer.get, kept)), key=graph.position.__getitem__)
     if culprit := next((op for op in makers if op.is_ordered), None):
@@ -77,11 +74,6 @@ def _explain(graph: Graph, base: Value, kept: set[Value], context: Context) -> N
     elif largest not in graph.producer:
         reason = f"computing the output {output} later would hold a copy of {largest.describe(graph.sizes)}"
         context.refuse("defer_output", reason, base.origin, Edit("return only the loss"))
-
-
-def _is_repeatable(op: Op) -> bool:
-    is_pure = isinstance(op.target, OpOverload) and allocates(op) and not op.is_ordered and not op.writes
-    return is_pure and not compares_bits(op) and all(value.dtype for value in op.operands)
 
 
 def _deferred(graph: Graph, base: Value, recipe: list[Op], context: Context) -> Graph:

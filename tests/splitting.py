@@ -13,9 +13,9 @@ from lowtide.graph.ops import info_of
 from lowtide.options import Options
 from lowtide.passes.loops.emit import with_loops
 from lowtide.passes.loops.opening import can_be_opened, opened
-from lowtide.passes.loops.wide.attempt import splits_of
-from lowtide.passes.loops.wide.phases import phases_of
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.phases import phases_of
+from lowtide.passes.loops.wide.attempt import tilings_of
+from lowtide.passes.loops.wide.region import Wide
 from lowtide.proposals import Context
 
 aten = torch.ops.aten
@@ -43,13 +43,13 @@ def sharded_versions(graph, rows):
     context = Context(Options(executor="aten", shard_size=rows), Model("aten", {}))
     op = graph.ops[-1]
     for seed in (*op.operands, *op.values):
-        for split in splits_of(seed.shape):
-            region = Region(graph, [seed], split, narrow=math.inf)
+        for tiling in tilings_of(seed.shape):
+            region = Wide(graph, [seed], tiling, narrow=math.inf)
             if op in region.placements:
-                yield split, with_loops(region, phases_of(region), context)
+                yield tiling, with_loops(region, phases_of(region), context)
             elif (parts := opened(graph, [op], context)) is not graph and seed in parts.producer:
-                region = Region(parts, [seed], split, narrow=1)
-                yield split, with_loops(region, phases_of(region), context)
+                region = Wide(parts, [seed], tiling, narrow=1)
+                yield tiling, with_loops(region, phases_of(region), context)
 
 
 def is_accounted_for(target):

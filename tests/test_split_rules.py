@@ -10,10 +10,11 @@ from lowtide.execute.driver import runnable
 from lowtide.graph.ops.table import ENTRIES
 from lowtide.graph.validate import validate
 from lowtide.options import Options
-from lowtide.passes.loops.batch import loops as parts
-from lowtide.passes.loops.batch.axes import Axis, place
-from lowtide.passes.loops.batch.region import Batch, Seeds
+from lowtide.passes.loops.batch.by_layer import BatchByLayer
+from lowtide.passes.loops.batch.region import Seeds
+from lowtide.passes.loops.emit import with_loops
 from lowtide.passes.loops.region import Phase
+from lowtide.passes.loops.tiling import Tiling
 from lowtide.proposals import Context
 from tests.splitting import one_call, sharded_versions
 
@@ -318,11 +319,10 @@ def versions_in_parts(graph):
     context, op = Context(Options(executor="aten"), Model("aten", {})), graph.ops[-1]
     for value in (*op.operands, *op.values):
         for dim, extent in enumerate(value.shape):
-            if extent > 2 and (placement := place(graph, op, value, Axis(dim), extent)):
-                batch = Batch(graph, Seeds(extent, ()), by_layer=True)
-                batch.placements[op] = placement
-                batch.splits.update(zip(op.values, placement.results, strict=True))
-                yield dim, parts.with_loops(batch, [Phase([op], list(op.values))], 2, context)
+            batch = BatchByLayer(graph, Seeds(extent, ()))
+            if extent > 2 and (placement := batch.place(op, value, Tiling(value.shape, (dim,)))):
+                batch.include(op, placement)
+                yield dim, with_loops(batch, [Phase([op], list(op.values))], context, rows=2)
 
 
 def test_an_op_on_parts_gives_what_the_whole_op_gives():

@@ -16,7 +16,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.recompute.exposure import Exposure, copy_of
-from lowtide.passes.recompute.repeat import can_run_again, replayed, with_states
+from lowtide.passes.recompute.repeat import can_be_replayed, replayed, with_states
 
 aten = torch.ops.aten
 
@@ -81,7 +81,7 @@ def _recipe(original: Graph, saved: Collection[Value]) -> tuple[set[Op], list[Va
         if value in known or (op and original.position[op] >= boundary):
             continue
         known.add(value)
-        if op and not op.writes and can_run_again(op):
+        if op and not op.writes and (not op.is_ordered or can_be_replayed(op)):
             again.add(op)
             pending += op.operands
         else:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from lowtide.graph.intrinsics import ADD_PRODUCT, fence
 from lowtide.graph.ir import Graph, Op, Value, call
-from lowtide.graph.kinds import CASTS, PRODUCTS, is_low_precision
+from lowtide.graph.kinds import CASTS, PRODUCTS, is_heavy, is_low_precision
 from lowtide.graph.layers.ports import Pick
 from lowtide.graph.simplify import without_dead_code, writes_for_the_caller
+from lowtide.graph.sizes import dense_strides
 from lowtide.passes.loops.sums import permuted
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.target.segments import is_generated
 
 aten = torch.ops.aten
+
+_ADDING_PRODUCTS = {aten.mm.default: aten.addmm_.default, aten.bmm.default: aten.baddbmm_.default}
+_ADDING_SCATTERS = {
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten._unsafe_index_put.default: aten.index_put_.default,
+    aten.scatter_add.default: aten.scatter_add_.default,
+}
+ADDS_PRODUCTS = (*_ADDING_PRODUCTS.values(), ADD_PRODUCT)
 
 
 def add_exactly(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -23,17 +33,27 @@ def add_exactly(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def with_exact_additions(body: Graph, executor: str) -> Graph:
-    """The last step for a body. A 16-bit term is added before it is rounded, since the parts' terms may cancel."""
-    additions = [op for op in body.ops if _is_addition(op) and writes_for_the_caller(body, op)]
-    body = without_dead_code(body.replacing({op: _exact(body, op) for op in additions}))
+    """For a body of layers, which has many terms. Only those that would be rounded to 16 bits are added directly."""
+    body = _lowered(body, _before_rounding)
     return body if executor == "aten" else _with_small_additions_together(_with_additions_fused(body))
+
+
+def with_direct_additions(body: Graph) -> Graph:
+    """For a body around wide tensors, where a term may be larger than all else. None is made that need not be."""
+    return _with_products_delayed(_with_additions_fused(_lowered(body, _directly)))
+
+
+def _lowered(body: Graph, lower: Callable[[Graph, Op], list[Op]]) -> Graph:
+    additions = [op for op in body.ops if _is_addition(op) and writes_for_the_caller(body, op)]
+    return without_dead_code(body.replacing({op: lower(body, op) for op in additions}))
 
 
 def _is_addition(op: Op) -> bool:
     return op.target is aten.add_.Tensor
 
 
-def _exact(body: Graph, addition: Op) -> list[Op]:
+def _before_rounding(body: Graph, addition: Op) -> list[Op]:
+    """A 16-bit term is added before it is rounded, since the shards' terms may cancel."""
     total, term = addition.args
     maker = body.producer.get(term) if is_low_precision(term) else None
     if maker and maker.target in PRODUCTS:
@@ -44,6 +64,51 @@ def _exact(body: Graph, addition: Op) -> list[Op]:
         wider = maker.with_arguments(dtype=total.dtype).but(results=(term.like(dtype=total.dtype),))
         return [wider, addition.but(args=(total, wider.result))]
     return [addition]
+
+
+def _directly(body: Graph, addition: Op) -> list[Op]:
+    total, term = addition.args
+    maker = body.producer.get(term)
+    if maker and maker.target in _ADDING_PRODUCTS and total.dtype == term.dtype:
+        return [addition.but(target=_ADDING_PRODUCTS[maker.target], args=(total, *maker.args))]
+    if maker and maker.target in _ADDING_PRODUCTS:
+        return [addition.but(target=ADD_PRODUCT, args=(total, *maker.args))]
+    if maker and maker.target in _ADDING_SCATTERS:
+        return _scattering_into(total, maker)
+    return _before_rounding(body, addition)
+
+
+def _scattering_into(total: Value, scatter: Op) -> list[Op]:
+    """The shard's terms go straight into the accumulator, in eager's order, and not first into zeros of its size."""
+    terms = next(value for value in reversed(scatter.operands) if value.dtype == scatter.result.dtype)
+    ops = []
+    if terms.dtype != total.dtype:
+        wider = terms.like(dtype=total.dtype, stride=dense_strides(terms.shape))
+        layout = torch.contiguous_format
+        ops.append(call(aten._to_copy.default, terms, dtype=total.dtype, memory_format=layout, result=wider))
+        scatter = scatter.reading({terms: wider})
+    args = total, *scatter.args[1:]
+    return [*ops, scatter.but(target=_ADDING_SCATTERS[scatter.target], args=args, results=(total.like(),))]
+
+
+def _with_products_delayed(body: Graph) -> Graph:
+    """An accumulating matmul ends a segment. To keep segments long, it waits until the next wide result is made."""
+    if not any(op.target in ADDS_PRODUCTS for op in body.ops):
+        return body
+    products = {op.result for op in body.ops if op.target in PRODUCTS}
+    ops, waiting, last = list[Op](), list[Op](), list[Op]()
+    for op in body.ops:
+        if op.target in ADDS_PRODUCTS:
+            waiting.append(op)
+        elif op.target is aten.copy_.default and op.args[1] in products:
+            # The copy fuses with nothing anyway. After the accumulating matmuls, it may overwrite their operand.
+            last.append(op)
+        else:
+            held = [body.nbytes(factor) for each in waiting for factor in each.args[1:]]
+            if held and is_heavy(op) and body.nbytes(op.result) >= max(held):
+                ops, waiting = ops + waiting, []
+            ops.append(op)
+    return body.but(ops=ops + waiting + last)
 
 
 def _with_additions_fused(body: Graph) -> Graph:

@@ -1,185 +1,166 @@
-"""Replacing a region by its loops."""
+"""Replaces a region's ops by its loops."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from lowtide.compat.symbolic import Scope
 from lowtide.graph.builder import Builder
-from lowtide.graph.intrinsics import ADD_PRODUCT, ROWS, Loop, LoopResult
-from lowtide.graph.ir import Graph, Op, Value, call
-from lowtide.graph.kinds import PRODUCTS, is_heavy, is_low_precision
-from lowtide.graph.simplify import simplified, without_dead_code
-from lowtide.graph.sizes import dense_strides, evaluate
+from lowtide.graph.intrinsics import Loop, LoopResult
+from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.order import ordered
+from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.sizes import Size, evaluate
 from lowtide.passes.loops.body import Body, neutral, shard_of, viewed
 from lowtide.passes.loops.flatten import out_of_rows
-from lowtide.passes.loops.online import LOG_ADD_EXP
-from lowtide.passes.loops.overwrite import with_gradients_over_logits
-from lowtide.passes.loops.region import Phase, with_loops_in_place
-from lowtide.passes.loops.tiling import Combiner, Split
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.region import Phase, Region
+from lowtide.passes.loops.sums import Total, merged_totals, total_of
+from lowtide.passes.loops.tiling import Tiling
 from lowtide.policy import policy
 from lowtide.proposals import Context
-from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
-_COMBINE = {
-    Combiner.SUM: aten.add.Tensor,
-    Combiner.MAX: aten.maximum.default,
-    Combiner.MIN: aten.minimum.default,
-    Combiner.LOG_SUM: LOG_ADD_EXP,
-}
-_ADDING = {
-    aten.index_add.default: aten.index_add_.default,
-    aten.index_put.default: aten.index_put_.default,
-    aten._unsafe_index_put.default: aten.index_put_.default,
-    aten.scatter_add.default: aten.scatter_add_.default,
-}
 # The example row count for tracing a body. It is large, so that tracing takes no shortcut for small sizes.
 _TRACED_ROWS = 997
-_FEW_ROWS = 4
 
 
 def with_loops(
     region: Region,
     phases: Sequence[Phase],
     context: Context,
-    short: Sequence[Value] = (),
+    *,
+    rows: int | None = None,
+    short: Collection[Value] = (),
     most_shards: int | None = None,
 ) -> Graph:
-    """Replace the region's ops with one loop for each of `phases`. The sums in `short` stay in their own type."""
-    graph = region.graph
-    scope = Scope({**graph.sizes, ROWS: _TRACED_ROWS})
+    """Replace the region's ops with one loop for each of `phases`, which takes `rows` at a time to begin with.
+
+    The sums in `short` stay in their own type.
+    """
+    graph, shard_size = region.graph, context.options.shard_size
+    rows = rows or shard_size or max(1, evaluate(region.extent, graph.sizes) // policy().first_shards)
+    scope = _scope(region, rows, context)
     # Keep the views, because ops outside the region read a loop's results through them.
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
     for phase in phases:
-        replacements[graph.producer[phase.stored[0]]] += _loop(region, phase, short, most_shards, scope, context)
-    return without_dead_code(with_loops_in_place(graph, replacements))
+        totals = [total_of(value, region.combiners[value]) for value in phase.stored if value in region.combiners]
+        totals = merged_totals(graph, totals) if region.is_batch else totals
+        replacements |= {op: [] for total in totals for op in total.absorbed}
+        outputs: list[_Output] = [_Combined.of(each, graph, shard_size, short, context) for each in totals]
+        outputs += [_Filled.of(value, region, context) for value in phase.stored if value in region.tilings]
+        # A loop around wide tensors runs as early as it can, and one over layers in the place of its last result.
+        anchor = graph.producer[phase.stored[-1 if region.is_batch else 0]]
+        body = Body(region, context.builder(phase.stored[0].origin), scope, context.options.executor)
+        replacements[anchor] += _loop(body, phase, outputs, rows, most_shards)
+    return without_dead_code(_in_place(graph, replacements))
+
+
+def _scope(region: Region, rows: int, context: Context) -> Scope:
+    if not region.is_batch:
+        return Scope({**region.graph.sizes, region.symbol: _TRACED_ROWS})
+    # The search plans such a body for these rows. Tracing would take a size of 1 for a constant.
+    return context.scope.inner({**region.graph.sizes, region.symbol: max(2, rows)})
 
 
 @dataclass(frozen=True)
 class _Output:
-    value: Value
-    how: Split | Combiner
-    filled: Value  # the loop's own result, before it is reshaped or cast into `value`
+    """One of a loop's results: `outside` it, and `inside` its body. The ops `after` the loop give it its last form.
+
+    The body puts its pieces of `values` into it.
+    """
+
+    values: Sequence[Value]
+    outside: Value
+    inside: Value
     kind: LoopResult
+    after: Sequence[Op]
+
+    def store(self, builder: Builder, value: Value, piece: Value) -> None:
+        raise NotImplementedError
 
 
-def _loop(
-    region: Region, phase: Phase, short: Sequence[Value], most_shards: int | None, scope: Scope, context: Context
-) -> list[Op]:
-    graph, origin = region.graph, phase.stored[0].origin
-    body = Body(graph, context.builder(origin), scope, inlines=context.options.executor == "inductor")
-    outputs, pieces = [], []
+@dataclass(frozen=True)
+class _Filled(_Output):
+    tiling: Tiling
+    rows: Size
+
+    @staticmethod
+    def of(value: Value, region: Region, context: Context) -> _Filled:
+        tiling, after = region.tilings[value], context.builder(value.origin)
+        merged = tiling.dense_piece(value, tiling.extent, region.graph.sizes)
+        outside, dim = tiling.unmerged(merged, tiling.extent), tiling.unmerged_dim
+        if outside.shape == value.shape:
+            outside = value
+        else:
+            after.define(value, out_of_rows(after, viewed(after, outside, merged), tiling))
+        inside = shard_of(outside, dim, region.symbol)
+        return _Filled([value], outside, inside, LoopResult(dim), after.ops, tiling, region.symbol)
+
+    def store(self, builder: Builder, value: Value, piece: Value) -> None:
+        piece = viewed(builder, piece, self.tiling.unmerged(piece, self.rows))
+        builder.emit(aten.copy_.default, self.inside, piece, result=self.inside.like())
+
+
+@dataclass(frozen=True)
+class _Combined(_Output):
+    total: Total
+
+    @staticmethod
+    def of(total: Total, graph: Graph, rows: int | None, short: Collection[Value], context: Context) -> _Combined:
+        value, after = total.value, context.builder(total.value.origin)
+        outside = value if value in short else total.accumulator(graph, rows)
+        if outside is not value:
+            after.emit(aten._to_copy.default, outside, dtype=value.dtype, result=value)
+        kind = LoopResult(start=neutral(total.combiner, outside.dtype))
+        return _Combined(list(total.terms), outside, outside.like(), kind, after.ops, total)
+
+    def store(self, builder: Builder, value: Value, piece: Value) -> None:
+        self.total.add(builder, self.inside, value, piece)
+
+
+def _loop(body: Body, phase: Phase, outputs: Sequence[_Output], rows: int, most_shards: int | None) -> list[Op]:
+    region, origin = body.region, phase.stored[0].origin
+    inner = region.finished(_body_of(body, phase, outputs), body.executor)
+    read = [(outside, dim, inside) for outside, dim, inside in body.operands if inner.users[inside]]
+    inner = inner.but(inputs=(*(inside for _, _, inside in read), *(each.inside for each in outputs)))
+    dims, kinds = tuple(dim for _, dim, _ in read), tuple(each.kind for each in outputs)
+    has_samples = region.is_batch or any(tiling.inner != 1 for _, tiling in body.shards if tiling)
+    loop = Loop(inner, region.extent, rows, dims, kinds, most_shards, symbol=region.symbol, is_batch=has_samples)
+    operands, results = tuple(outside for outside, _, _ in read), tuple(each.outside for each in outputs)
+    run = Op(loop, operands, {}, results, True, origin)
+    return [*body.before.ops, run, *(op for each in outputs for op in each.after)]
+
+
+def _body_of(body: Body, phase: Phase, outputs: Sequence[_Output]) -> Graph:
+    """The phase's ops on one shard. Each piece is stored as soon as it is made."""
+    region, scope, pieces = body.region, body.builder.scope, dict[Value, Value]()
     for op in phase.ops:
-        placement = region.placements[op]
-        shards = body.add(op, placement, list(region.operands(op)))
-        for value, how, shard in zip(op.values, placement.results, shards, strict=True):
-            if value in phase.stored:
-                outputs.append(_output(body, value, how, context.options.shard_size, widens=value not in short))
-                is_merged = isinstance(how, Split) and how.inner != 1
-                pieces.append(viewed(body.builder, shard, how.by_rows(shard, ROWS)) if is_merged else shard)
+        pieces.update(zip(op.values, body.add(op, region.placements[op]), strict=True))
+    stored = [(output, value) for output in outputs for value in output.values]
     inputs = tuple(inside for _, _, inside in body.operands)
-    computation = simplified(Graph(inputs, tuple(body.builder.ops), tuple(pieces), scope.sizes))
-    if body.inlines:
-        computation = with_gradients_over_logits(computation)
-    inner = _storing(computation, outputs)
-    read = [operand for operand in body.operands if inner.users[operand[2]]]
-    inner = inner.but(inputs=(*(inside for _, _, inside in read), *inner.inputs[len(inputs) :]))
-    rows = context.options.shard_size or max(1, evaluate(region.split.extent, graph.sizes) // policy().first_shards)
-    dims, kinds = tuple(dim for _, dim, _ in read), tuple(x.kind for x in outputs)
-    has_samples = any(split.inner != 1 for _, split in body.shards if split)
-    loop = Loop(inner, region.split.extent, rows, dims, kinds, most_shards, is_batch=has_samples)
-    run = Op(loop, tuple(outside for outside, _, _ in read), {}, tuple(x.filled for x in outputs), True, origin)
-    after = [op for output in outputs for op in _finished(context.builder(output.value.origin), output)]
-    return [*body.before.ops, run, *after]
+    computation = Graph(inputs, tuple(body.builder.ops), tuple(pieces[value] for _, value in stored), scope.sizes)
+    computation = region.tidied(computation, body.executor)
+    stores: dict[Op | None, Builder] = defaultdict(lambda: Builder(scope))
+    for (output, value), piece in zip(stored, computation.outputs, strict=True):
+        output.store(stores[computation.producer.get(piece)], value, piece)
+    storing = computation.replacing({maker: [maker, *builder.ops] for maker, builder in stores.items() if maker})
+    inputs += tuple(output.inside for output in outputs)
+    return without_dead_code(storing.but(inputs=inputs, ops=[*storing.ops, *stores[None].ops], outputs=()))
 
 
-def _output(body: Body, value: Value, how: Split | Combiner, most_rows: int | None, *, widens: bool) -> _Output:
-    if isinstance(how, Split):
-        filled = body.with_rows(value, how, how.extent, dense=True)
-        return _Output(value, how, filled if how.inner == 1 else how.by_rows(filled, how.extent), LoopResult(how.dim))
-    dtype = _accumulator_type(body.graph, value, most_rows) if how is Combiner.SUM and widens else value.dtype
-    filled = value.like(dtype=dtype, stride=dense_strides(value.shape, value.layout(body.graph.sizes)))
-    return _Output(value, how, filled, LoopResult(start=neutral(how, dtype)))
-
-
-def _accumulator_type(graph: Graph, value: Value, most_rows: int | None) -> torch.dtype | None:
-    """The type to sum `value` in. It is usually wider than `value`, because every shard adds a rounding."""
-    if is_low_precision(value):
-        return torch.float32
-    # Eager's matmul also sums block by block, so summing its shards in float32 is as accurate, unless they are tiny.
-    maker = graph.producer[value]
-    is_like_eager = maker.target in _ADDING or (maker.target in PRODUCTS and (most_rows or _FEW_ROWS) >= _FEW_ROWS)
-    widens = value.dtype is torch.float32 and target_of(value.device).has_float64 and not is_like_eager
-    return torch.float64 if widens else value.dtype
-
-
-def _storing(computation: Graph, outputs: Sequence[_Output]) -> Graph:
-    """The body that writes each of the computation's outputs into the loop's results."""
-    targets = [shard_of(output.filled, output.kind.dim) for output in outputs]
-    stores: dict[Op | None, list[Op]] = {}
-    in_place: dict[Op, Op] = {}
-    widened: dict[Op, Op] = {}
-    for output, piece, target in zip(outputs, computation.outputs, targets, strict=True):
-        maker = computation.producer.get(piece)
-        if maker and output.how is Combiner.SUM and maker.target in PRODUCTS:
-            plain = aten.addmm_.default if maker.target is aten.mm.default else aten.baddbmm_.default
-            add = plain if target.dtype == piece.dtype else ADD_PRODUCT
-            in_place[maker] = call(add, target, *maker.args, result=target.like())
-            continue
-        if maker and output.how is Combiner.SUM and maker.target in _ADDING:
-            stores[maker] = _adding_into(target, maker)
-            continue
-        if maker and output.how is Combiner.SUM and maker.name == "sum" and is_low_precision(piece):
-            piece = piece.like(dtype=target.dtype)
-            widened[maker] = maker.with_arguments(dtype=target.dtype).but(results=(piece,))
-        ops = stores.setdefault(maker, [])
-        if isinstance(output.how, Combiner):
-            ops.append(call(_COMBINE[output.how], target, piece, result=target.like()))
-            piece = ops[-1].result
-        ops.append(call(aten.copy_.default, target, piece, result=target.like()))
-    # An accumulating matmul ends a segment. To keep segments long, delay it until the next wide result is made.
-    ops, waiting, last = list[Op](), list[Op](), list[Op]()
-    for op in computation.ops:
-        if op in in_place:
-            waiting.append(in_place[op])
-            continue
-        held = [computation.nbytes(factor) for each in waiting for factor in each.args[1:]]
-        if held and is_heavy(op) and computation.nbytes(op.result) >= max(held):
-            ops, waiting = ops + waiting, []
-        ops.append(widened.get(op, op))
-        # Copy a matmul's result out last. The copy fuses with nothing anyway, and once the accumulating matmuls have
-        # run, it may overwrite their operand.
-        (last if in_place and op.target in PRODUCTS else ops).extend(stores.get(op, ()))
-    ops += [*stores.get(None, ()), *waiting, *last]
-    return without_dead_code(computation.but(inputs=(*computation.inputs, *targets), ops=ops, outputs=()))
-
-
-def _adding_into(target: Value, scatter: Op) -> list[Op]:
-    """The shard's terms go straight into the accumulator, in eager's order, and not first into zeros of its size."""
-    terms = next(value for value in reversed(scatter.operands) if value.dtype == scatter.result.dtype)
-    wider = terms if terms.dtype == target.dtype else terms.like(dtype=target.dtype, stride=dense_strides(terms.shape))
-    cast = call(aten._to_copy.default, terms, dtype=target.dtype, memory_format=torch.contiguous_format, result=wider)
-    args = target, *scatter.reading({terms: wider}).args[1:]
-    return [
-        *[cast] * (wider is not terms),
-        scatter.but(target=_ADDING[scatter.target], args=args, results=(target.like(),)),
-    ]
-
-
-def _finished(builder: Builder, output: _Output) -> list[Op]:
-    value, how, result = output.value, output.how, output.filled
-    if isinstance(how, Split):
-        if how.inner != 1:
-            stride = (*result.stride[: how.dim], *result.stride[how.dim + 1 :])
-            result = viewed(builder, result, result.like(shape=how.with_rows(how.extent), stride=stride))
-        result = out_of_rows(builder, result, how)
-    elif result.dtype != value.dtype:
-        result = builder.emit(aten._to_copy.default, result, dtype=value.dtype, result=result.like(dtype=value.dtype))
-    builder.define(value, result)
-    return builder.ops
+def _in_place(graph: Graph, replacements: Mapping[Op, Sequence[Op]]) -> Graph:
+    """Make the replacements, and drop the views of what now exists only in pieces."""
+    result = graph.replacing(replacements)
+    defined = {*result.inputs, *result.producer}
+    ops = []
+    for op in result.ops:
+        if op.is_view and op.args[0] not in defined:
+            defined.difference_update(op.values)
+        else:
+            ops.append(op)
+    return ordered(result.but(ops=ops))

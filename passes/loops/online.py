@@ -19,7 +19,7 @@ from torch import Tensor
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import reduced_dims
 from lowtide.graph.simplify import without_dead_code
-from lowtide.passes.loops.tiling import Combiner, Placement, Split
+from lowtide.passes.loops.tiling import Combiner, Placement, Tiling
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of
 
@@ -89,9 +89,9 @@ def _shifted(graph: Graph, total: Op) -> tuple[Value, Value] | None:
     return (x, shift) if is_exact and is_constant and target_of(x.device).has_float64 else None
 
 
-def place_log_sum_exp(op: Op, index: int, split: Split) -> Placement | None:
+def place_log_sum_exp(op: Op, index: int, tiling: Tiling) -> Placement | None:
     def emit(body: Body, op: Op, shards: Sequence[Value]) -> Value:
         return body.builder.trace(_log_sum_exp, shards[0], op.args[1])
 
-    is_across = op.target is LOG_SUM_EXP and index == 0 and set(split.dims) <= set(op.args[1])
-    return Placement((split,), (Combiner.LOG_SUM,), emit) if is_across else None
+    is_across = op.target is LOG_SUM_EXP and index == 0 and set(tiling.dims) <= set(op.args[1])
+    return Placement((tiling,), (Combiner.LOG_SUM,), emit) if is_across else None

@@ -11,7 +11,8 @@ import torch
 
 from lowtide.graph.intrinsics import fence
 from lowtide.graph.ir import Graph, Op, Value, call, substitute
-from lowtide.graph.kinds import compares_bits, factors, is_factory, is_pointwise, is_product
+from lowtide.graph.kinds import factors, is_factory, is_pointwise, is_product
+from lowtide.graph.recipes import recipe_of
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 
@@ -20,7 +21,8 @@ aten = torch.ops.aten
 
 def with_gradients_over_logits(body: Graph) -> Graph:
     for value in dict.fromkeys(body.base(factor) for op in body.ops if is_product(op) for factor in factors(op)):
-        if (maker := body.producer.get(value)) and is_pointwise(maker) and _gains(body, recipe := _recipe(body, maker)):
+        recipe = _recipe(body, value)
+        if recipe and is_pointwise(maker := recipe[-1]) and _gains(body, recipe):
             renamed: dict[Value, Value] = {}
             *copies, last = (op.copied(renamed) for op in recipe)
             again = [fence(), *copies, last.but(results=(value,))]
@@ -28,18 +30,16 @@ def with_gradients_over_logits(body: Graph) -> Graph:
     return body
 
 
-def _recipe(body: Graph, maker: Op) -> list[Op]:
-    """The wide elementwise ops that end in `maker`, with their constants, in order."""
-    found, pending = {maker}, list(maker.operands)
-    while pending:
-        op = body.producer.get(pending.pop())
-        if op is None or op in found or len(op.values) != 1:
-            continue
-        is_wide = is_pointwise(op) and op.result.numel == maker.result.numel
-        if is_wide or op.is_view or (is_factory(op) and not op.operands):
-            found.add(op)
-            pending += op.operands
-    return sorted(found, key=body.position.__getitem__)
+def _recipe(body: Graph, gradient: Value) -> list[Op]:
+    """The wide elementwise ops that end in `gradient`, with their constants. Empty if they cannot all run again."""
+
+    def is_elementwise(value: Value) -> bool:
+        op = body.producer[value]
+        is_wide = is_pointwise(op) and value.numel == gradient.numel
+        return len(op.values) == 1 and (is_wide or op.is_view or (is_factory(op) and not op.operands))
+
+    recipe = recipe_of(body, [gradient], is_elementwise)
+    return [] if recipe.is_blocked else recipe.ops
 
 
 def _gains(body: Graph, recipe: list[Op]) -> bool:
@@ -50,7 +50,7 @@ def _gains(body: Graph, recipe: list[Op]) -> bool:
     logits = {body.producer[x] for x in wide if is_product(body.producer[x]) and x.dtype == gradient.dtype}
     others = [(op, value) for value in wide for op in body.users[value] if op not in recipe]
     is_shared = bool(logits) and logits <= body.ancestors(value for _, value in others)
-    return is_shared and not any(map(compares_bits, recipe)) and all(body.position[op] < end for op, _ in others)
+    return is_shared and all(body.position[op] < end for op, _ in others)
 
 
 def _by_rows(body: Graph, gradient: Value) -> Graph:

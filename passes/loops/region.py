@@ -1,18 +1,21 @@
-"""What the passes that make loops share: a set of ops that run on pieces, and the loop that each op belongs in."""
+"""A region: the ops of a graph that are to run in loops, and how each does.
+
+Each proposer grows its own kind of region from its seeds. `phases.py` divides any region into loops, and `emit.py`
+writes them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
 
-from lowtide.graph.intrinsics import CUT, FENCE, cut_of
+from lowtide.graph.intrinsics import CUT, FENCE, ROWS, cut_of
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.layers.runs import runs_of
-from lowtide.graph.ops.arguments import tensor_arguments
-from lowtide.graph.order import dependences, ordered
-
-How = TypeVar("How")
+from lowtide.graph.order import dependences
+from lowtide.graph.sizes import Size
+from lowtide.passes.loops.placement import placements_of
+from lowtide.passes.loops.tiling import Combiner, Placement, Tiling, tensor_arguments
 
 
 @dataclass(frozen=True)
@@ -23,37 +26,67 @@ class Phase:
     stored: list[Value]
 
 
-class Placed(Generic[How]):
-    """`placements` says how each op runs in a loop, and `splits` how each of their results is divided."""
+class Region:
+    """Its loops have `extent` rows. `obstacles` are the ops that meet those rows in a value, and cannot be included.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.placements: dict[Op, Any] = {}
-        self.splits: dict[Value, How] = {}
+    Each result of an op in `placements` is in `tilings`, `combiners` or `private`.
+    """
+
+    # What the loops' bodies call their count of rows.
+    symbol = ROWS
+    # Whether the bodies hold a model's layers, and not just the few ops around some wide tensors.
+    is_batch = False
+
+    def __init__(self, graph: Graph, extent: Size) -> None:
+        self.graph, self.extent = graph, extent
+        self.placements: dict[Op, Placement] = {}
+        self.tilings: dict[Value, Tiling] = {}
+        self.combiners: dict[Value, Combiner] = {}
+        self.private: set[Value] = set()
+        self.obstacles: dict[Op, Value] = {}
         forward = graph.ops[: graph.position[cut]] if graph.written and (cut := cut_of(graph)) else ()
         updated_early = {graph.root(value) for op in forward for value in op.writes}
         self._changing = updated_early | graph.written.difference(graph.inputs)
 
-    def operands(self, op: Op) -> Iterator[tuple[Value, How | None]]:
+    def place(self, op: Op, value: Value, tiling: Tiling) -> Placement | None:
+        """How `op` would run in the region's loops, if at all, given that its tensor `value` has `tiling`."""
+        ways = placements_of(self.graph, op, value, tiling) if self.can_move(op) else ()
+        return next((placement for placement in ways if self.accepts(op, placement)), None)
+
+    def include(self, op: Op, placement: Placement) -> None:
+        self.placements[op] = placement
+        for value, how in zip(op.values, placement.results, strict=True):
+            if isinstance(how, Tiling):
+                self.tilings[value] = how
+            elif isinstance(how, Combiner):
+                self.combiners[value] = how
+            else:
+                self.private.add(value)
+
+    def remove(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            self.placements.pop(op, None)
+            for value in op.values:
+                self.tilings.pop(value, None)
+                self.combiners.pop(value, None)
+                self.private.discard(value)
+
+    def operands(self, op: Op) -> Iterator[tuple[Value, Tiling | None]]:
         return zip(tensor_arguments(op), self.placements[op].operands, strict=True)
 
-    def flows(self, value: Value, split: How | None) -> bool:
-        """Whether `value` is made with this `split`, so that a reader in the same loop can take each shard directly."""
-        return split is not None and self.splits.get(value) == split
+    def flows(self, value: Value, tiling: Tiling | None) -> bool:
+        """Whether `value` is made with this `tiling`, so that a reader in the same loop can take its shards."""
+        return value in self.private if tiling is None else self.tilings.get(value) == tiling
 
     def can_move(self, op: Op) -> bool:
         """In a loop the op would run at another time, so it must not touch memory that is overwritten meanwhile."""
         return self._changing.isdisjoint(map(self.graph.root, (*op.operands, *op.values)))
 
-    def ends_loops(self, op: Op) -> bool:
-        """Whether no loop may have ops from both sides of `op`."""
-        return op.target is FENCE
-
     def needed_whole(self) -> list[Value]:
         needed = list(self.graph.returned)
         for op in self.graph.ops:
             if op in self.placements:
-                needed += [value for value, split in self.operands(op) if not self.flows(value, split)]
+                needed += [value for value, tiling in self.operands(op) if not self.flows(value, tiling)]
             elif not op.is_view:
                 needed += op.operands
         return needed
@@ -83,15 +116,34 @@ class Placed(Generic[How]):
                 after_all = max(after_all, level[op] + 1)
         return level
 
+    # What differs between the kinds of region.
 
-def with_loops_in_place(graph: Graph, replacements: Mapping[Op, Sequence[Op]]) -> Graph:
-    """Make the replacements, and drop the views of what now exists only in pieces."""
-    result = graph.replacing(replacements)
-    defined = {*result.inputs, *result.producer}
-    ops = []
-    for op in result.ops:
-        if op.is_view and op.args[0] not in defined:
-            defined.difference_update(op.values)
-        else:
-            ops.append(op)
-    return ordered(result.but(ops=ops))
+    def accepts(self, op: Op, placement: Placement) -> bool:
+        return True
+
+    def ends_loops(self, op: Op) -> bool:
+        """Whether no loop may have ops from both sides of `op`."""
+        return op.target is FENCE
+
+    def repeats(self, value: Value, reader: Op, *, is_stored: bool, is_repeated: bool) -> bool:
+        """Whether the loop of `reader` computes `value`, which an earlier loop made, again.
+
+        `is_stored` says that the earlier loop stores it anyway, and `is_repeated` that `reader` is itself repeated.
+        """
+        return False
+
+    def repeats_what_is_cheap(self, loop: Collection[Op]) -> bool:
+        """Whether the loop with these ops also computes again whatever takes only a few light ops."""
+        return False
+
+    def made_inside(self, value: Value, tiling: Tiling | None) -> Placement | None:
+        """How a body makes `value` for itself although its op is outside the region. None if it reads it."""
+        return None
+
+    def tidied(self, computation: Graph, executor: str) -> Graph:
+        """A last change to a body before it gets the ops that store its outputs."""
+        return computation
+
+    def finished(self, body: Graph, executor: str) -> Graph:
+        """A last change to a whole body, whose sums are plain calls of `add_`."""
+        return body

@@ -1,4 +1,4 @@
-"""Slices of a split dimension, as with shifted labels. The loop runs over all rows, and ignores those sliced off."""
+"""Slices of a tiled dimension, as with shifted labels. The loop runs over all rows, and ignores those sliced off."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from lowtide.compat.size_functions import Max, PythonMod
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.sizes import Size, normal, product
-from lowtide.passes.loops.tiling import Placement, Split, Window
+from lowtide.passes.loops.tiling import Placement, Tiling, Window
 
 if TYPE_CHECKING:
     from lowtide.passes.loops.body import Body
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 
 
-def place_slice(op: Op, index: int, split: Split) -> Placement | None:
-    if op.target not in (aten.slice.Tensor, aten.slice_scatter.default) or split.inner != 1:
+def place_slice(op: Op, index: int, tiling: Tiling) -> Placement | None:
+    if op.target not in (aten.slice.Tensor, aten.slice_scatter.default) or tiling.inner != 1:
         return None
     whole, part = op.args[0], op.result if op.target is aten.slice.Tensor else op.args[1]
     dim, start = op.named["dim"] % whole.rank, op.named["start"] or 0
-    if op.named["step"] != 1 or isinstance(start, Value) or dim not in split.dims or part.shape[dim] in (0, 1):
+    if op.named["step"] != 1 or isinstance(start, Value) or dim not in tiling.dims or part.shape[dim] in (0, 1):
         return None
     length, size = whole.shape[dim], part.shape[dim]
-    at = split.dims.index(dim)
-    outer, inner = (product(whole.shape[d] for d in dims) for dims in (split.dims[:at], split.dims[at + 1 :]))
+    at = tiling.dims.index(dim)
+    outer, inner = (product(whole.shape[d] for d in dims) for dims in (tiling.dims[:at], tiling.dims[at + 1 :]))
     window = None if size == length else Window(outer, length, inner, _position(start, length), size)
-    if split.window != (window if index == 1 else None):
+    if tiling.window != (window if index == 1 else None):
         return None
-    wide, narrow = Split(whole.shape, split.dims), Split(part.shape, split.dims, window)
+    wide, narrow = Tiling(whole.shape, tiling.dims), Tiling(part.shape, tiling.dims, window)
     if op.target is aten.slice.Tensor:
         return Placement((wide,), (narrow,), lambda body, op, shards: shards[0])
 

@@ -41,14 +41,14 @@ def with_repeats(graph: Graph, boundary: int, repeated: Collection[Op]) -> Graph
     return with_exposed_copied(without_dead_code(graph.but(ops=before + after)))
 
 
-def can_run_again(op: Op) -> bool:
-    """Whether backward may repeat `op`.
+def can_be_replayed(op: Op) -> bool:
+    """Whether backward may repeat `op` although it is ordered.
 
     A plain draw is repeated with a generator of its own. Attention with dropout needs the global one, and a custom op
     may have any effect. Those are repeated only under the user's checkpoint, where eager repeats them too.
     """
     if not op.is_ordered:
-        return True
+        return False
     if isinstance(op.target, Intrinsic) or op.writes or not op.values or op.named.get("generator") is not None:
         return False
     return op.checkpointed or with_generator(op.target, op.result.device) is not None

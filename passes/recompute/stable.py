@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lowtide.graph.ir import Graph, Op
-from lowtide.passes.recompute.repeat import can_run_again
+from lowtide.graph.recipes import can_run_again
+from lowtide.passes.recompute.repeat import can_be_replayed
 
 
 def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
@@ -25,6 +26,7 @@ def stability(graph: Graph, boundary: int) -> Callable[[Op], bool]:
 
     def is_stable(op: Op) -> bool:
         touched = set(map(graph.root, (*op.operands, *op.values)))
-        return can_run_again(op) and changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
+        is_repeatable = can_run_again(op) or can_be_replayed(op)
+        return is_repeatable and changed.isdisjoint(touched) and read_too_late.isdisjoint(op.values)
 
     return is_stable

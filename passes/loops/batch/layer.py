@@ -10,10 +10,11 @@ from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.layers.runs import EntangledError, runs_of
-from lowtide.passes.loops.batch.loops import with_loops
+from lowtide.passes.loops.batch.by_layer import BatchByLayer
 from lowtide.passes.loops.batch.region import Batch, batches_of, with_obstacles_opened
+from lowtide.passes.loops.batch.worth import worthwhile_phases
 from lowtide.passes.loops.draws import with_free_replays
-from lowtide.passes.loops.phases import phases_of
+from lowtide.passes.loops.emit import with_loops
 from lowtide.passes.loops.region import Phase
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
@@ -25,29 +26,30 @@ def layers_in_parts(candidate: Candidate, context: Context) -> Iterator[Proposal
     if not any(each.rule == "recompute" for each in candidate.rewrites):
         return
     graph = with_free_replays(candidate.graph, context)
-    for batch in islice(batches_of(graph, by_layer=True), policy().batches_tried):
+    for batch in islice(batches_of(graph, BatchByLayer), policy().batches_tried):
         batch = with_obstacles_opened(batch, context)
-        phases = phases_of(batch)
-        if not 0 < len(phases) <= policy().most_layer_loops or not (split := _in_layer_loops(batch, phases, context)):
+        phases = worthwhile_phases(batch)
+        if not 0 < len(phases) <= policy().most_layer_loops or not (looped := _in_layer_loops(batch, phases, context)):
             continue
         # Each loop is code to compile, so a stretch that is below the new peak anyway stays whole.
-        reach = policy().clearly_more * _least_working(context.model.estimate(split))
+        reach = policy().clearly_more * _least_working(context.model.estimate(looped))
         high = [phase for phase in phases if _peak_during(phase, candidate) > reach]
         if len(high) < len(phases):
             batch.remove(batch.placements.keys() - {op for phase in high for op in phase.ops})
-            split = _in_layer_loops(batch, phases := phases_of(batch), context)
-        if phases and split:
+            phases = worthwhile_phases(batch)
+            looped = _in_layer_loops(batch, phases, context)
+        if phases and looped:
             detail = f"each layer runs on a part of the {batch.samples:,} samples or tokens at a time"
-            yield Proposal(split, [Rewrite("parts", detail, phases[0].stored[0].origin.source)])
+            yield Proposal(looped, [Rewrite("parts", detail, phases[0].stored[0].origin.source)])
 
 
 def _in_layer_loops(batch: Batch, phases: list[Phase], context: Context) -> Graph | None:
-    split = with_loops(batch, phases, -(-batch.samples // policy().first_shards), context)
+    looped = with_loops(batch, phases, context, rows=-(-batch.samples // policy().first_shards))
     try:
-        runs_of(split)
+        runs_of(looped)
     except EntangledError:
         return None
-    return split
+    return looped
 
 
 def _least_working(estimate: Estimate) -> int:

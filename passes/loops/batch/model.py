@@ -10,9 +10,9 @@ from lowtide.graph.ir import Graph, Intrinsic, Op
 from lowtide.graph.ops import Family, info
 from lowtide.graph.sizes import evaluate
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
-from lowtide.passes.loops.batch.loops import with_loops
 from lowtide.passes.loops.batch.region import Batch, batches_of, is_batch_norm, with_obstacles_opened
-from lowtide.passes.loops.phases import by_towers, gain_of, phases_of
+from lowtide.passes.loops.batch.worth import by_towers, gain_of, worthwhile_phases
+from lowtide.passes.loops.emit import with_loops
 from lowtide.passes.loops.region import Phase
 from lowtide.policy import policy
 from lowtide.proposals import Context, Proposal
@@ -35,7 +35,7 @@ def model_in_parts(graph: Graph, context: Context) -> Proposal | None:
             break
         batch = with_obstacles_opened(batch, context)
         whole, obstacles = batch.tiled_bytes, [op for op, x in batch.obstacles.items() if batch.is_wide(x)]
-        attempt = _Attempt(batch, phases_of(batch))
+        attempt = _Attempt(batch, worthwhile_phases(batch))
         if not is_split:
             _explain(obstacles, batch, context)
         if 1 < len(attempt.phases) <= policy().most_passes and (fused := _with_backward_fused(attempt, context)):
@@ -46,7 +46,7 @@ def model_in_parts(graph: Graph, context: Context) -> Proposal | None:
             break
         samples = _first_samples(attempt.batch, gain)
         towers = [tower for phase in attempt.phases for tower in by_towers(attempt.batch, phase)]
-        graph, is_split = with_loops(attempt.batch, towers, samples, context), True
+        graph, is_split = with_loops(attempt.batch, towers, context, rows=samples), True
     return Proposal(graph, rewrites) if is_split else None
 
 
@@ -58,7 +58,7 @@ def _with_backward_fused(attempt: _Attempt, context: Context) -> _Attempt | None
     if not tangent or not deferred:
         return None
     batch = Batch(deferred, attempt.batch.seeds, banned=set(deferred.users[tangent]))
-    phases = phases_of(batch)
+    phases = worthwhile_phases(batch)
     return _Attempt(batch, phases) if 0 < len(phases) < len(attempt.phases) else None
 
 

@@ -11,11 +11,12 @@ from functools import partial
 from lowtide.graph.attention import mask_name
 from lowtide.graph.intrinsics import ROWS
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.passes.loops.batch.axes import Axis, Placement, Unsplit
-from lowtide.passes.loops.batch.loops import with_loops
+from lowtide.passes.loops.batch.by_layer import BatchByLayer
 from lowtide.passes.loops.batch.region import Batch, Seeds
+from lowtide.passes.loops.emit import with_loops
 from lowtide.passes.loops.opening import opened
 from lowtide.passes.loops.region import Phase
+from lowtide.passes.loops.tiling import Combiner, Placement, Tiling
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal, summary
 from lowtide.target.devices import target_of
@@ -35,14 +36,14 @@ def mask_runs(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     groups = {op: [each.but(interpreted=True) for each in _with_own_forward(graph, op)] for op in calls}
     triangles = [op for op in graph.ops if op.name in ("tril", "triu")]  # as comparisons, they can be split
     graph = opened(graph.replacing(groups), triangles, context)
-    batch = Batch(graph, Seeds(query.shape[-2], ()), by_layer=True)
+    batch = BatchByLayer(graph, Seeds(query.shape[-2], ()))
     phases = [_placed(batch, ops) for ops in groups.values()]
     # A forward that was repeated only for its notes is not needed any more.
     phases = [phase for phase in phases if any(graph.users[value] or value in graph.returned for value in phase.stored)]
-    split = with_loops(batch, phases, -(-batch.samples // policy().first_runs), context)
-    if context.model.estimate(split).peak < estimate.peak - least:
+    looped = with_loops(batch, phases, context, rows=-(-batch.samples // policy().first_runs))
+    if context.model.estimate(looped).peak < estimate.peak - least:
         detail = f"{whole} is made for one run of queries at a time"
-        yield Proposal(split, [summary("mask_runs", [(detail, op.origin) for op in calls])])
+        yield Proposal(looped, [summary("mask_runs", [(detail, op.origin) for op in calls])])
 
 
 def _mask_of(graph: Graph, op: Op) -> Value | None:
@@ -83,14 +84,24 @@ def _with_own_forward(graph: Graph, op: Op) -> list[Op]:
 
 
 def _placed(batch: Batch, ops: list[Op]) -> Phase:
-    by_query = Axis(2)
     for op in ops:
-        named = [(name, x) for name, x in op.named.items() if isinstance(x, Value)]
-        is_backward, on_cpu = "logsumexp" in op.named, target_of(op.result.device).is_cpu
-        cut = {*_BY_QUERY, *["logsumexp"] * on_cpu}
-        operands = [Axis(x.rank - 2) if "attn" in name else by_query if name in cut else None for name, x in named]
-        others = Unsplit.SUMMED if is_backward else by_query if on_cpu else Unsplit.PRIVATE
-        results = [by_query if value is op.results[0] else others for value in op.values]
-        batch.placements[op] = Placement(tuple(operands), tuple(results))
-        batch.splits.update(zip(op.values, results, strict=True))
-    return Phase(ops, [value for value in ops[-1].values if batch.splits[value] is not Unsplit.PRIVATE])
+        batch.include(op, _by_queries(op))
+    return Phase(ops, [value for value in ops[-1].values if value not in batch.private])
+
+
+def _by_queries(op: Op) -> Placement:
+    """Only a CPU's notes for backward have a row for each query."""
+    is_backward, on_cpu = "logsumexp" in op.named, target_of(op.result.device).is_cpu
+
+    def operand(name: str, value: Value) -> Tiling | None:
+        if "attn" in name:
+            return Tiling(value.shape, (value.rank - 2,))
+        return Tiling(value.shape, (2,)) if name in _BY_QUERY or (on_cpu and name == "logsumexp") else None
+
+    def result(value: Value) -> Tiling | Combiner | None:
+        if value is op.results[0] or (on_cpu and not is_backward):
+            return Tiling(value.shape, (2,))
+        return Combiner.SUM if is_backward else None
+
+    operands = tuple(operand(name, value) for name, value in op.named.items() if isinstance(value, Value))
+    return Placement(operands, tuple(map(result, op.values)))

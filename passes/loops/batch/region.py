@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import heapq
 import statistics
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 
-from lowtide.graph.cached import cached_property, remembered
-from lowtide.graph.intrinsics import CUT, FENCE, Constant, Loop, Turn
+from lowtide.graph.cached import remembered
+from lowtide.graph.intrinsics import PART, Constant
 from lowtide.graph.ir import Graph, Intrinsic, Op, Value
-from lowtide.graph.kinds import is_heavy, is_low_precision
+from lowtide.graph.kinds import CASTS, compares_bits, is_factory, is_heavy, is_pointwise
 from lowtide.graph.layers.ports import Enter, Leave, Port
-from lowtide.graph.layers.runs import bytes_in_all_layers
+from lowtide.graph.layers.runs import bytes_in_all_layers, copies
 from lowtide.graph.ops import Family, info
 from lowtide.graph.ops.arguments import reduced_dims, tensor_arguments
 from lowtide.graph.sizes import Size, evaluate, same_size
-from lowtide.passes.loops.batch.axes import Axis, Placement, Unsplit, is_reshape, place
 from lowtide.passes.loops.opening import opened
-from lowtide.passes.loops.region import Placed
+from lowtide.passes.loops.placement import only_reshapes
+from lowtide.passes.loops.region import Region
+from lowtide.passes.loops.sums import accumulator_type
+from lowtide.passes.loops.tiling import Combiner, Placement, Tiling
 from lowtide.policy import policy
 from lowtide.proposals import Context
 
@@ -29,27 +31,31 @@ class Seeds:
     """Tensors that have a batch of `extent`, such as the tokens of each tower."""
 
     extent: Size
-    axes: tuple[tuple[Value, Axis], ...]
+    tilings: tuple[tuple[Value, Tiling], ...]
 
 
-class Batch(Placed[Axis | Unsplit]):
-    """The ops that can run on one part of a batch. `obstacles` are those that meet it and cannot.
+class Batch(Region):
+    """The ops that can run on one part of a batch, in loops whose bodies the search has yet to plan.
 
     It has no *light* op, one that needs no matmul or gradient before it. Those stay where they are, and a loop repeats
     them on its part. So a count of all the labels waits for no loop.
 
-    With `by_layer`, no loop spans two layers, two recomputed stretches, or both forward and backward.
+    An earlier loop's wide values are computed again, with all that they need. Around a loss that couples the batch this
+    gives gradient caching: one loop stores the embeddings, the loss takes them whole, and a second loop repeats each
+    part's forward before its backward.
     """
 
-    def __init__(self, graph: Graph, seeds: Seeds, *, banned: Collection[Op] = (), by_layer: bool = False) -> None:
-        super().__init__(graph)
-        self.seeds, self.extent, self.by_layer = seeds, seeds.extent, by_layer
-        self.obstacles: dict[Op, Value] = {}
-        self._banned, self._narrow = banned, policy().narrow_in_parts * _typical_bytes(graph)
-        self.met: dict[Value, Axis] = {}
+    symbol = PART
+    is_batch = True
+
+    def __init__(self, graph: Graph, seeds: Seeds, *, banned: Collection[Op] = ()) -> None:
+        super().__init__(graph, seeds.extent)
+        self.seeds = seeds
+        self._banned, self._narrow = banned, policy().narrow_in_parts * typical_bytes(graph)
+        self.met: dict[Value, Tiling] = {}
         self._pending: list[tuple[int, int, Op, Value]] = []
         self._turn = count()
-        self._grow(seeds.axes)
+        self._grow(seeds.tilings)
         self.remove([op for op in self.placements if self.is_light(op)])
 
     @property
@@ -62,103 +68,108 @@ class Batch(Placed[Axis | Unsplit]):
     def is_light(self, op: Op) -> bool:
         return op not in _derived(self.graph)
 
-    def flows(self, value: Value, split: Axis | Unsplit | None) -> bool:
-        return super().flows(value, split) or (split is None and self.splits.get(value) is Unsplit.PRIVATE)
+    def accepts(self, op: Op, placement: Placement) -> bool:
+        """The op must stay as it is, on one dimension of each tensor, and a result without the batch must be a sum."""
+        is_plain = placement.emit is None and all(tiling.is_plain_for(x) for x, tiling in placement.tilings(op))
+        return is_plain and all(how is Combiner.SUM for how in placement.results if isinstance(how, Combiner))
 
     def ends_loops(self, op: Op) -> bool:
-        is_edge = op.target is CUT or isinstance(op.target, (Enter, Leave, Loop, Turn))
-        return self.by_layer and (is_edge or op in self._narrow_fences)
+        return False
 
-    @cached_property
-    def _narrow_fences(self) -> set[Op]:
-        """The fences before recomputed stretches that little more than a layer's gradient crosses."""
-        graph, found = self.graph, set()
-        last_read = {graph.base(x): graph.position[op] for op in graph.ops if not op.is_view for x in op.operands}
-        made: list[Value] = []
-        for index, op in enumerate(graph.ops):
-            if op.target is CUT or isinstance(op.target, (Enter, Leave, Turn)):
-                made = []
-            elif op.target is FENCE:
-                made = [value for value in made if last_read.get(value, 0) > index]
-                if sum(map(graph.nbytes, made)) <= policy().narrow_fence * _typical_bytes(graph):
-                    found.add(op)
-            elif not op.is_view:
-                made += (value for value in op.values if isinstance(self.splits.get(value), Axis))
-        return found
+    def repeats(self, value: Value, reader: Op, *, is_stored: bool, is_repeated: bool) -> bool:
+        """Both sides of a comparison are computed again, so that they round alike."""
+        if self.graph.producer[value].is_view or compares_bits(reader):
+            return True
+        return (is_repeated or self.is_wide(value)) and not is_stored
 
-    def remove(self, ops: Iterable[Op]) -> None:
-        for op in ops:
-            if self.placements.pop(op, None):
-                for value in op.values:
-                    del self.splits[value]
+    def repeats_what_is_cheap(self, loop: Collection[Op]) -> bool:
+        return True
+
+    def made_inside(self, value: Value, tiling: Tiling | None) -> Placement | None:
+        op = self.graph.producer.get(value)
+        if op is None or not self.can_move(op) or not (op.is_view or self.is_light(op)):
+            return None
+        if tiling:
+            placement = self.place(op, value, tiling)
+            return placement if placement and all(isinstance(how, Tiling) for how in placement.results) else None
+        is_plain_view = op.is_view and (op.name != "as_strided" or only_reshapes(self.graph, op))
+        is_never_kept = op.checkpointed and self.is_light(op)  # such as a step in making a quantised weight whole
+        return Placement.whole(op) if is_plain_view or is_never_kept or self._is_larger_than_its_sources(op) else None
+
+    def _is_larger_than_its_sources(self, op: Op | None) -> bool:
+        """Such as a mask, or autocast's copy of a weight. Inside the body, the search need not keep it throughout."""
+        if op is None or op.is_ordered or not (is_factory(op) or is_pointwise(op)):
+            return False
+        if op.target in CASTS and self.graph.base(op.args[0]) not in self.graph.producer:
+            return True
+        sizes, bases = self.graph.sizes, map(self.graph.base, op.operands)
+        large = [value for value in bases if evaluate(value.numel, sizes) >= evaluate(op.result.numel, sizes)]
+        return all(self._is_larger_than_its_sources(self.graph.producer.get(value)) for value in large)
 
     @property
     def tiled_bytes(self) -> int:
         """The bytes of the results that have the batch, in all layers."""
-        made = (x for op in self.placements if not op.is_view for x in op.values if isinstance(self.splits[x], Axis))
+        made = (x for op in self.placements if not op.is_view for x in op.values if x in self.tilings)
         return sum(bytes_in_all_layers(self.graph, value) for value in made)
 
     @property
     def summed_bytes(self) -> int:
         """The bytes of the accumulators, in all layers."""
-        summed = (value for value, how in self.splits.items() if how is Unsplit.SUMMED)
-        return sum((1 + is_low_precision(value)) * bytes_in_all_layers(self.graph, value) for value in summed)
+        graph = self.graph
+        accumulators = {value: value.like(dtype=accumulator_type(graph, value)) for value in self.combiners}
+        return sum(graph.nbytes(each) * copies(graph, graph.producer[value]) for value, each in accumulators.items())
 
-    def _grow(self, seeds: Sequence[tuple[Value, Axis]]) -> None:
+    def _grow(self, seeds: Sequence[tuple[Value, Tiling]]) -> None:
         """The earliest op first, so that each knows where its operands have the batch."""
-        for value, axis in seeds:
-            self._follow(value, axis)
+        for value, tiling in seeds:
+            self._follow(value, tiling)
         while self._pending:
             *_, op, value = heapq.heappop(self._pending)
             if op in self.placements or op in self._banned:
                 continue
-            axis = self.met[value]
-            placement = place(self.graph, op, value, axis, self.extent) if self.can_move(op) else None
+            tiling = self.met[value]
+            placement = self.place(op, value, tiling)
             if placement is None or self._couples(op, placement):
-                self._pass_by(op, value, axis)
+                self._pass_by(op, value, tiling)
             elif self._is_worth_placing(op, placement):
-                self._include(op, placement)
+                self._add(op, placement)
 
-    def _follow(self, value: Value, axis: Axis) -> None:
+    def _follow(self, value: Value, tiling: Tiling) -> None:
         if value not in self.met:
-            self.met[value] = axis
+            self.met[value] = tiling
             maker = self.graph.producer.get(value) if self.is_wide(value) else None
             for op in filter(None, (maker, *self.graph.users[value])):
                 if op not in self.placements:
                     heapq.heappush(self._pending, (self.graph.position[op], next(self._turn), op, value))
 
-    def _include(self, op: Op, placement: Placement) -> None:
-        self.placements[op] = placement
+    def _add(self, op: Op, placement: Placement) -> None:
+        self.include(op, placement)
         self.obstacles.pop(op, None)
-        self.splits.update(zip(op.values, placement.results, strict=True))
         for value, how in zip(op.values, placement.results, strict=True):
-            if isinstance(how, Axis):
+            if isinstance(how, Tiling):
                 self._follow(value, how)
-        for value, axis in zip(tensor_arguments(op), placement.operands, strict=True):
+        for value, tiling in zip(tensor_arguments(op), placement.operands, strict=True):
             maker = self.graph.producer.get(value)
-            if axis and maker and self.is_wide(value) and not self.is_light(maker):
-                self._follow(value, axis)
+            if tiling and maker and self.is_wide(value) and not self.is_light(maker):
+                self._follow(value, tiling)
 
     def _couples(self, op: Op, placement: Placement) -> bool:
         """Whether it reads all of a tensor that has the batch, as the scores of in-batch negatives do."""
         pairs = zip(tensor_arguments(op), placement.operands, strict=True)
-        return any(isinstance(self.splits.get(value), Axis) and self.splits[value] != axis for value, axis in pairs)
+        return any(value in self.tilings and self.tilings[value] != tiling for value, tiling in pairs)
 
     def _is_worth_placing(self, op: Op, placement: Placement) -> bool:
-        """A sum of narrow values is left whole, and so is one that a single layer's loop would only make larger."""
-        summed = [x for x, how in zip(op.values, placement.results, strict=True) if how is Unsplit.SUMMED]
-        if len(summed) < len(op.values):
+        """A sum of narrow values is left whole."""
+        if any(how is not Combiner.SUM for how in placement.results):
             return True
-        cut = [value for value, axis in zip(tensor_arguments(op), placement.operands, strict=True) if axis]
-        if self.by_layer and sum(map(self.graph.nbytes, summed)) > sum(map(self.graph.nbytes, cut)):
-            return False
+        cut = [value for value, tiling in zip(tensor_arguments(op), placement.operands, strict=True) if tiling]
         known = [value for value in cut if value in self.met]
         return any(map(self.is_wide, known)) or (is_heavy(op) and known == cut)
 
-    def _pass_by(self, op: Op, value: Value, axis: Axis) -> None:
+    def _pass_by(self, op: Op, value: Value, tiling: Tiling) -> None:
         """Guess that the batch keeps its place through an unknown op. A wrong guess costs a saving, never a result."""
         if isinstance(op.target, (Enter, Leave)) and value in op.args:
-            self._follow(op.values[op.args.index(value)], axis)
+            self._follow(op.values[op.args.index(value)], tiling)
         if isinstance(op.target, Port):
             return
         self.obstacles.setdefault(op, value)
@@ -166,31 +177,31 @@ class Batch(Placed[Axis | Unsplit]):
             return
         if (
             not isinstance(op.target, Intrinsic)
-            and not is_reshape(self.graph, op)
+            and not only_reshapes(self.graph, op)
             and (op.is_random or not info(op).split)
         ):
             for result in op.values if value in op.operands else ():
-                if result.rank == value.rank and same_size(result.shape[axis.dim], value.shape[axis.dim]):
-                    self._follow(result, axis)
+                if result.rank == value.rank and same_size(result.shape[tiling.dim], value.shape[tiling.dim]):
+                    self._follow(result, replace(tiling, shape=result.shape))
 
 
-def batches_of(graph: Graph, *, by_layer: bool = False) -> Iterator[Batch]:
+def batches_of(graph: Graph, kind: type[Batch] = Batch) -> Iterator[Batch]:
     """One batch for each size that the first matmul's data could be divided by. The likeliest comes first."""
     forward = [op for op in graph.ops if is_heavy(op) and not op.origin.backward]
     tried: list[Size] = []
     for seeds in _likely_seeds(graph, forward[0]) if forward else ():
         if seeds.extent not in tried:
             tried.append(seeds.extent)
-            yield _with_other_towers(Batch(graph, seeds, by_layer=by_layer), forward)
+            yield _with_other_towers(kind(graph, seeds), forward)
 
 
 def with_obstacles_opened(batch: Batch, context: Context) -> Batch:
     for _ in range(policy().most_openings):
         blocked = [op for op in batch.obstacles if not is_batch_norm(op) and not batch.is_light(op)]
         graph = opened(batch.graph, blocked, context)
-        if graph is batch.graph or not all(x in graph.users for x, _ in batch.seeds.axes):
+        if graph is batch.graph or not all(x in graph.users for x, _ in batch.seeds.tilings):
             break
-        batch = Batch(graph, batch.seeds, by_layer=batch.by_layer)
+        batch = type(batch)(graph, batch.seeds)
     return batch
 
 
@@ -210,7 +221,7 @@ def _with_other_towers(batch: Batch, forward: Sequence[Op]) -> Batch:
         found = (each for each in _likely_seeds(graph, start) if each.extent == batch.extent) if start else iter(())
         if (more := next(found, None)) is None:
             break
-        batch = Batch(graph, Seeds(batch.extent, batch.seeds.axes + more.axes), by_layer=batch.by_layer)
+        batch = type(batch)(graph, Seeds(batch.extent, batch.seeds.tilings + more.tilings))
     return batch
 
 
@@ -221,15 +232,14 @@ def _likely_seeds(graph: Graph, first: Op) -> list[Seeds]:
     stop = graph.position[first] + policy().ops_after_seed
     trial = graph.but(ops=[op for op in graph.ops[:stop] if not op.origin.backward], outputs=(), stacks=())
     scores: dict[Seeds, tuple[int, int]] = {}
-    covered: set[tuple[Value, Axis]] = set()
+    covered: set[tuple[Value, Tiling]] = set()
     for value in sources:
         for dim, size in enumerate(value.shape[:2]):
-            if evaluate(size, graph.sizes) > 1 and (value, Axis(dim)) not in covered:
-                batch = Batch(trial, Seeds(size, ((value, Axis(dim)),)))
+            seed = value, Tiling(value.shape, (dim,))
+            if evaluate(size, graph.sizes) > 1 and seed not in covered:
+                batch = Batch(trial, Seeds(size, (seed,)))
                 covered.update(batch.met.items())
-                passed = [
-                    op for op, how in batch.placements.items() if is_heavy(op) and Unsplit.SUMMED not in how.results
-                ]
+                passed = [op for op, how in batch.placements.items() if is_heavy(op) and not how.is_sum]
                 if first in passed:
                     scores[batch.seeds] = len(passed), evaluate(size, graph.sizes)
     most = max((passed for passed, _ in scores.values()), default=0)
@@ -248,6 +258,7 @@ def _derived(graph: Graph) -> set[Op]:
 
 
 @remembered
-def _typical_bytes(graph: Graph) -> int:
+def typical_bytes(graph: Graph) -> int:
+    """Of a matmul's result in forward."""
     made = [graph.nbytes(op.result) for op in graph.ops if is_heavy(op) and not op.origin.backward]
     return statistics.median_high(made or [0])

@@ -13,19 +13,16 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lowtide.graph.intrinsics import ADD_PRODUCT, GATHERED_SHARE, ROWS, Loop
+from lowtide.graph.intrinsics import GATHERED_SHARE, ROWS, Loop
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import allocates, is_heavy, is_zeros
 from lowtide.graph.linear import is_linear
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import same_size
+from lowtide.passes.loops.additions import ADDS_PRODUCTS
 from lowtide.passes.loops.body import shard_of
 from lowtide.passes.loops.skip.needs import Needs, masks_something
 from lowtide.proposals import Candidate, Context, Proposal, summary
-
-aten = torch.ops.aten
-
-_ADDING_PRODUCTS = (aten.addmm_.default, aten.baddbmm_.default, ADD_PRODUCT)
 
 
 def skip_rows(candidate: Candidate, context: Context) -> Iterator[Proposal]:
@@ -104,7 +101,7 @@ class _Zeros:
         return left
 
     def _adds_zeros(self, write: Op) -> bool:
-        if write.target in _ADDING_PRODUCTS:
+        if write.target in ADDS_PRODUCTS:
             return not self.zeros.isdisjoint(write.args[1:])
         added = self.body.producer.get(write.args[1]) if write.name == "copy_" else None
         return (

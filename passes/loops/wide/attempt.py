@@ -1,4 +1,4 @@
-"""An attempt: one split of one shape of tensor, with the region and the loops that follow from it."""
+"""An attempt: one tiling of one shape of tensor, with the region and the loops that follow from it."""
 
 from __future__ import annotations
 
@@ -14,18 +14,17 @@ from lowtide.graph.sizes import Shape, evaluate, product
 from lowtide.passes.loops.draws import with_these_freed
 from lowtide.passes.loops.online import with_online_sums
 from lowtide.passes.loops.opening import opened
-from lowtide.passes.loops.placement import place
+from lowtide.passes.loops.phases import phases_of
 from lowtide.passes.loops.region import Phase
-from lowtide.passes.loops.tiling import Split, tensor_arguments
-from lowtide.passes.loops.wide.phases import phases_of
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.tiling import Tiling
+from lowtide.passes.loops.wide.region import Wide
 from lowtide.policy import policy
 from lowtide.proposals import Context
 
 
 @dataclass(frozen=True)
 class Attempt:
-    region: Region
+    region: Wide
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -45,8 +44,8 @@ class Attempt:
     def edge(self) -> set[Value]:
         """The computed tensors that the loops read or write row by row, which therefore exist whole."""
         region, graph = self.region, self.region.graph
-        read = [(x, split) for phase in self.phases for op in phase.ops for x, split in region.operands(op) if split]
-        cut = [*(x for x, split in read if not region.flows(x, split)), *self._stored.intersection(region.splits)]
+        read = [(x, tiling) for phase in self.phases for op in phase.ops for x, tiling in region.operands(op) if tiling]
+        cut = [*(x for x, tiling in read if not region.flows(x, tiling)), *self._stored.intersection(region.tilings)]
         return (set(map(graph.base, cut)) & graph.producer.keys()) - set(map(graph.base, graph.returned))
 
     @property
@@ -61,19 +60,19 @@ class Attempt:
         """Whether `value` would no longer exist whole."""
         if value not in self.region.graph.producer:  # it went when its op was replaced by simpler ones
             return True
-        return value in self.region.splits and value not in self._stored
+        return value in self.region.tilings and value not in self._stored
 
     @cached_property
     def _stored(self) -> set[Value]:
         return {value for phase in self.phases for value in phase.stored}
 
 
-def splits_of(shape: Shape) -> list[Split]:
-    """The splits to try for a shape. The leading dimensions come first, because they are usually the tokens."""
+def tilings_of(shape: Shape) -> list[Tiling]:
+    """The tilings to try for a shape. The leading dimensions come first, because they are usually the tokens."""
     dims = [dim for dim, size in enumerate(shape) if size != 1]
     groups = [*(dims[:stop] for stop in reversed(range(1, len(dims)))), *([dim] for dim in reversed(dims))]
     groups.insert(1, dims[:1] + dims[2:] if len(dims) > 2 else [])  # classes or channels in second place
-    return [Split(shape, group) for group in dict.fromkeys(map(tuple, groups)) if group]
+    return [Tiling(shape, group) for group in dict.fromkeys(map(tuple, groups)) if group]
 
 
 def can_seed(graph: Graph, value: Value) -> bool:
@@ -82,18 +81,18 @@ def can_seed(graph: Graph, value: Value) -> bool:
     return is_computed and value.dtype is not None and value.numel not in (0, 1)
 
 
-def attempt_at(graph: Graph, split: Split, context: Context, followed: float = math.inf) -> Attempt:
-    """Grow a region for `split`, replacing the composite ops that block it with simpler ones.
+def attempt_at(graph: Graph, tiling: Tiling, context: Context, followed: float = math.inf) -> Attempt:
+    """Grow a region for `tiling`, replacing the composite ops that block it with simpler ones.
 
     It starts from every tensor of this shape. If several layers reach the same peak, sharding one of them saves
     nothing.
     """
-    narrow = policy().narrow * evaluate(product(split.shape), graph.sizes)
-    if split.is_ambiguous:
-        graph = _unshared(graph, split.shape)
+    narrow = policy().narrow * evaluate(product(tiling.shape), graph.sizes)
+    if tiling.is_ambiguous:
+        graph = _unshared(graph, tiling.shape)
     for _ in range(policy().most_openings):
-        seeds = [value for value in graph.producer if value.shape == split.shape and can_seed(graph, value)]
-        region = Region(graph, seeds, split, narrow, followed)
+        seeds = [value for value in graph.producer if value.shape == tiling.shape and can_seed(graph, value)]
+        region = Wide(graph, seeds, tiling, narrow, followed)
         graph, narrow = opened(graph, region.obstacles, context), _narrower(region)
         if graph is region.graph:
             graph = with_online_sums(region, context)
@@ -112,7 +111,7 @@ def widened(attempt: Attempt, seed: Value, context: Context) -> Attempt | None:
         if not best.edge or best.edge_bytes < policy().edge_worthwhile * seed.nbytes(sizes):
             break
         followed = policy().narrow * max(evaluate(value.numel, sizes) for value in best.edge)
-        wider = attempt_at(region.graph, region.split, context, followed) if followed < region.followed else best
+        wider = attempt_at(region.graph, region.tiling, context, followed) if followed < region.followed else best
         is_smaller = wider.edge_bytes <= policy().widened_edge * best.edge_bytes
         if not is_smaller or wider.stays_whole > best.stays_whole or wider.repeats_too_much:
             break
@@ -120,13 +119,13 @@ def widened(attempt: Attempt, seed: Value, context: Context) -> Attempt | None:
     return None if best is attempt else best
 
 
-def splits_that_pass(attempt: Attempt) -> list[Split]:
-    """The splits that its first obstacle allows, where that sees the tensor in another shape."""
+def tilings_that_pass(attempt: Attempt) -> list[Tiling]:
+    """The tilings that its first obstacle allows, where that sees the tensor in another shape."""
     region = attempt.region
     for op, value in region.obstacles.items():
-        if region.is_wide(value) and value.shape != region.split.shape and not op.is_view:
-            index = [*tensor_arguments(op), *op.values].index(value)
-            return [split for split in splits_of(value.shape) if place(op, index, split)][: policy().obstacle_splits]
+        if region.is_wide(value) and value.shape != region.tiling.shape and not op.is_view:
+            passing = [tiling for tiling in tilings_of(value.shape) if region.place(op, value, tiling)]
+            return passing[: policy().obstacle_splits]
     return []
 
 
@@ -147,7 +146,7 @@ def _unshared(graph: Graph, shape: Shape) -> Graph:
     return without_dead_code(graph.replacing(replacements)) if len(replacements) > 1 else graph
 
 
-def _narrower(region: Region) -> float:
+def _narrower(region: Wide) -> float:
     """The limit for narrow values, lowered if the region broadcasts small operands into something much larger.
 
     With pairwise distances, the seed is the differences. The distances are narrow beside those, but still far larger
@@ -156,11 +155,11 @@ def _narrower(region: Region) -> float:
     sizes = region.graph.sizes
     outer = [op for op in region.placements if _is_outer(op, region)]
     points = max((evaluate(value.numel, sizes) for op in outer[:1] for value in op.operands), default=0)
-    largest = max((evaluate(value.numel, sizes) for value in region.splits if not region.is_wide(value)), default=0)
+    largest = max((evaluate(value.numel, sizes) for value in region.tilings if not region.is_wide(value)), default=0)
     return policy().narrow * largest if 0 < points < policy().narrow * largest else region.narrow
 
 
-def _is_outer(op: Op, region: Region) -> bool:
+def _is_outer(op: Op, region: Wide) -> bool:
     """Whether it makes a wide tensor by broadcasting narrow ones against each other."""
     is_broadcast = is_pointwise(op) and len(op.operands) == 2 and all(value.is_floating for value in op.operands)
     return is_broadcast and region.is_wide(op.result) and not any(map(region.is_wide, op.operands))

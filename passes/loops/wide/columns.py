@@ -11,7 +11,6 @@ repeats only half of the forward.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -19,15 +18,15 @@ from torch import Tensor
 
 from lowtide.graph.intrinsics import ADD_PRODUCT, Loop
 from lowtide.graph.ir import Graph, Intrinsic, Op, Value, call
-from lowtide.graph.kinds import compares_bits
 from lowtide.graph.order import ordered
+from lowtide.graph.recipes import recipe_of
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 from lowtide.passes.loops.emit import with_loops
-from lowtide.passes.loops.tiling import Split
+from lowtide.passes.loops.phases import phases_of
+from lowtide.passes.loops.tiling import Tiling
 from lowtide.passes.loops.wide.attempt import attempt_at
-from lowtide.passes.loops.wide.phases import phases_of
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.wide.region import Wide
 from lowtide.policy import policy
 from lowtide.proposals import Context
 
@@ -37,7 +36,7 @@ aten = torch.ops.aten
 _JOIN = Intrinsic()
 
 
-def rows_that_fit(region: Region, product: Op) -> int:
+def rows_that_fit(region: Wide, product: Op) -> int:
     """How many of the gradient's rows can be summed in its own memory."""
     gradient, left = product.result, product.args[0]
     is_by_rows = region.is_wide(left) and gradient.has_strides(dense_strides(gradient.shape))
@@ -45,45 +44,41 @@ def rows_that_fit(region: Region, product: Op) -> int:
     return gradient.shape[0] // (2 * policy().tile) * policy().tile if is_by_rows and is_static else 0
 
 
-def with_gradient_by_columns(region: Region, product: Op, early: int, context: Context) -> Graph | None:
+def with_gradient_by_columns(region: Wide, product: Op, early: int, context: Context) -> Graph | None:
     """Sum only the first `early` rows of the matmul `product` over the shards, and make the rest in a second loop.
 
     Returns None if one more loop cannot make them.
     """
-    wide = [(x, split) for x, split in region.operands(product) if region.flows(x, split) and region.is_wide(x)]
+    wide = [(x, tiling) for x, tiling in region.operands(product) if region.flows(x, tiling) and region.is_wide(x)]
     if len(wide) != 1 or product.target is not aten.mm.default:
         return None
     ((factor, rows),) = wide
     assert rows
-    if any(map(compares_bits, recipe := _recipe(region, factor))):
+    recipe = recipe_of(region.graph, [factor], _wide_and_flowing(region).__contains__)
+    if recipe.is_blocked:
         return None
     renamed: dict[Value, Value] = {}
-    again = [op.copied(renamed) for op in recipe]
+    again = [op.copied(renamed) for op in recipe.ops]
     first, second = (each.copied({}) for each in (product, product.reading(renamed)))
     join = call(_JOIN, first.result, second.result, result=product.result)
     made = [first, *again, second, join] if early else [*again, product.reading(renamed)]
     graph = without_dead_code(region.graph.replacing({product: made}))
 
-    seeds = [x for x, split in region.splits.items() if split == region.split and x in graph.producer]
-    by_rows = Region(graph, seeds, region.split, region.narrow)
+    seeds = [x for x, tiling in region.tilings.items() if tiling == region.tiling and x in graph.producer]
+    by_rows = Wide(graph, seeds, region.tiling, region.narrow)
     if not (phases := phases_of(by_rows)):
         return None
     graph = with_loops(by_rows, phases, context, short=[first.result])
-    by_columns = attempt_at(graph, Split(factor.shape, (1 - rows.dim,)), context)
+    by_columns = attempt_at(graph, Tiling(factor.shape, (1 - rows.dim,)), context)
     if by_columns.stays_whole or len(by_columns.phases) != 1:
         return None
     graph = with_loops(by_columns.region, by_columns.phases, context)
     return _in_one_buffer(graph, join, early, context) if early else graph
 
 
-def _recipe(region: Region, factor: Value) -> Sequence[Op]:
-    """The ops that make `factor` from narrow values, in order."""
-    graph, found, pending = region.graph, set(), [factor]
-    while pending:
-        if (op := graph.producer[pending.pop()]) not in found:
-            found.add(op)
-            pending += (x for x, split in region.operands(op) if region.flows(x, split) and region.is_wide(x))
-    return sorted(found, key=graph.position.__getitem__)
+def _wide_and_flowing(region: Wide) -> set[Value]:
+    read = (operand for op in region.placements for operand in region.operands(op))
+    return {value for value, tiling in read if region.flows(value, tiling) and region.is_wide(value)}
 
 
 def _in_one_buffer(graph: Graph, join: Op, early: int, context: Context) -> Graph | None:

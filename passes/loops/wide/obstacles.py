@@ -8,7 +8,7 @@ from lowtide.graph.ir import Op
 from lowtide.graph.kinds import is_reshape
 from lowtide.graph.ops import info
 from lowtide.passes.loops.opening import can_be_opened
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.wide.region import Wide
 from lowtide.proposals import Context
 from lowtide.remarks import Edit
 
@@ -24,7 +24,7 @@ def why_never_split(op: Op) -> str:
     return f"{op.name} cannot be split: {info(op).stays_whole or 'lowtide has no rule for it'}"
 
 
-def explain_obstacle(region: Region, context: Context) -> None:
+def explain_obstacle(region: Wide, context: Context) -> None:
     for op, value in region.obstacles.items():
         tensor = value.describe(region.graph.sizes)
         is_ours = getattr(op.target, "namespace", "") == "lowtide" or info(op).uninitialised

@@ -14,8 +14,7 @@ from lowtide.graph.layers.runs import bytes_in_all_layers
 from lowtide.graph.sizes import evaluate, is_symbolic
 from lowtide.passes.defer_scale import defer_scale, loss_tangent
 from lowtide.passes.loops.emit import with_loops
-from lowtide.passes.loops.tiling import Combiner
-from lowtide.passes.loops.wide.attempt import Attempt, attempt_at, can_seed, splits_of, splits_that_pass, widened
+from lowtide.passes.loops.wide.attempt import Attempt, attempt_at, can_seed, tilings_of, tilings_that_pass, widened
 from lowtide.passes.loops.wide.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.loops.wide.obstacles import explain_obstacle
 from lowtide.passes.loops.wide.short_sums import MOST_SHARDS, short_sums
@@ -85,13 +84,13 @@ def _proposals(
     attempts: list[Attempt] = []
     largest_input = max(map(graph.nbytes, graph.inputs), default=0)
     is_notable = forced or graph.nbytes(seed) > policy().shard_notable * peak
-    for split in splits_of(seed.shape)[: None if is_notable else 1]:
-        attempts.append(attempt_at(graph, split, context))
+    for tiling in tilings_of(seed.shape)[: None if is_notable else 1]:
+        attempts.append(attempt_at(graph, tiling, context))
         if sum(not each.stays_whole for each in attempts) > thorough:
             break
     if is_notable and all(each.stays_whole for each in attempts):
-        others = dict.fromkeys(split for each in attempts[:2] for split in splits_that_pass(each))
-        attempts += [attempt_at(graph, split, context) for split in others]
+        others = dict.fromkeys(tiling for each in attempts[:2] for tiling in tilings_that_pass(each))
+        attempts += [attempt_at(graph, tiling, context) for tiling in others]
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(bytes_in_all_layers(graph, value) for value in kind if attempt.dissolves(value))
@@ -120,7 +119,9 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
     region = attempt.region
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
-    if graph and len((fused := attempt_at(graph, region.split, context, region.followed)).phases) < len(attempt.phases):
+    if graph and len((fused := attempt_at(graph, region.tiling, context, region.followed)).phases) < len(
+        attempt.phases
+    ):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
         yield from _accumulators(fused, seed, peak, context, [deferred])
         if context.options.budget is None:
@@ -133,14 +134,14 @@ def _accumulators(
 ) -> Iterator[Proposal]:
     """Propose the loops with float32 accumulators. If those take much memory, also propose plans that avoid them."""
     region, count = attempt.region, len(attempt.phases)
-    along = " and ".join(map(str, region.split.dims))
+    along = " and ".join(map(str, region.tiling.dims))
     # A part's size is chosen later, so it stays a symbol.
     known = {symbol: size for symbol, size in region.graph.sizes.items() if symbol != PART}
-    shape = tuple(size.xreplace(known) if is_symbolic(size) else size for size in region.split.shape)
+    shape = tuple(size.xreplace(known) if is_symbolic(size) else size for size in region.tiling.shape)
     detail = f"{seed.like(shape=shape).describe()} is made in pieces along dimension {along}"
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.phases, context), [rewrite, *more])
-    sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and Combiner.SUM in how.results]
+    sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and how.is_sum]
     burden = policy().accumulator_burden * peak
     widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > burden]
     if len(widened) == 1:
@@ -158,4 +159,4 @@ def _accumulators(
     if sum(map(region.graph.nbytes, short)) > burden:
         detail = f"{short[0].describe(region.graph.sizes)} is summed over the shards in its own type"
         rewrites = [rewrite, *more, Rewrite("short_sums", detail, short[0].origin.source)]
-        yield Proposal(with_loops(region, attempt.phases, context, short, MOST_SHARDS), rewrites)
+        yield Proposal(with_loops(region, attempt.phases, context, short=short, most_shards=MOST_SHARDS), rewrites)

@@ -1,4 +1,4 @@
-"""Grows a region: all the ops that must run in loops so that some wide tensors never exist whole."""
+"""Grows a region of all the ops that must run in loops so that some wide tensors never exist whole."""
 
 from __future__ import annotations
 
@@ -9,31 +9,32 @@ from functools import cached_property
 
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import is_heavy, is_zeros
-from lowtide.graph.ops import info
+from lowtide.graph.kinds import compares_bits, is_heavy
+from lowtide.graph.recipes import can_run_again
+from lowtide.graph.simplify import simplified
 from lowtide.graph.sizes import evaluate
-from lowtide.passes.loops.placement import place, place_into_zeros
-from lowtide.passes.loops.region import Placed
-from lowtide.passes.loops.tiling import Split, tensor_arguments
+from lowtide.passes.loops.additions import with_direct_additions
+from lowtide.passes.loops.overwrite import with_gradients_over_logits
+from lowtide.passes.loops.region import Region
+from lowtide.passes.loops.tiling import Placement, Tiling
 
 
-class Region(Placed[Split]):
+class Wide(Region):
     """The ops to shard, found by following wide values outward from `seeds`.
 
     A value is wide if it has over `narrow` elements. Smaller ones with over `followed` elements are followed too.
-    `obstacles` are the ops that make or read such a value but could not be included.
+    Between loops, narrow values are stored and wide ones are computed again.
     """
 
     def __init__(
-        self, graph: Graph, seeds: Sequence[Value], split: Split, narrow: float, followed: float = math.inf
+        self, graph: Graph, seeds: Sequence[Value], tiling: Tiling, narrow: float, followed: float = math.inf
     ) -> None:
-        super().__init__(graph)
-        self.narrow, self.split, self.followed = narrow, split, followed
-        self.obstacles: dict[Op, Value] = {}
+        super().__init__(graph, tiling.extent)
+        self.narrow, self.tiling, self.followed = narrow, tiling, followed
         self._met: set[Value] = set()
         for seed in seeds:
-            self._grow(seed, split)
-            if split.is_ambiguous:
+            self._grow(seed, tiling)
+            if tiling.is_ambiguous:
                 self._pass_over_what_obstacles_hide()
         self.obstacles = {op: value for op, value in self.obstacles.items() if op not in self.placements}
         self._add_row_wise_links()
@@ -53,17 +54,34 @@ class Region(Placed[Split]):
                 found.update(op.values)
         return found
 
-    def _grow(self, seed: Value, split: Split) -> None:
-        pending = deque([(seed, split)])
+    def accepts(self, op: Op, placement: Placement) -> bool:
+        """A shard with an `outer` would have to be copied, and a later loop could not read a private result."""
+        is_written = any(self.graph.root(value) in self.graph.written for value in op.values)
+        has_outer = any(tiling.outer != 1 for _, tiling in placement.tilings(op))
+        return not (is_written or has_outer or None in placement.results)
+
+    def repeats(self, value: Value, reader: Op, *, is_stored: bool, is_repeated: bool) -> bool:
+        is_large = self.is_wide(value) or (self.is_followed(value) and value not in self.from_wide)
+        return is_large and not is_stored and can_run_again(self.graph.producer[value]) and not compares_bits(reader)
+
+    def tidied(self, computation: Graph, executor: str) -> Graph:
+        computation = simplified(computation)
+        return with_gradients_over_logits(computation) if executor == "inductor" else computation
+
+    def finished(self, body: Graph, executor: str) -> Graph:
+        return with_direct_additions(body)
+
+    def _grow(self, seed: Value, tiling: Tiling) -> None:
+        pending = deque([(seed, tiling)])
         while pending:
-            value, split = pending.popleft()
+            value, tiling = pending.popleft()
             maker = self.graph.producer.get(value)
             if value in self._met or maker is None:
                 continue
             self._met.add(value)
             for op in (maker, *self.graph.users[value]):
                 if op not in self.placements:
-                    if self._include(op, value, split):
+                    if self._add(op, value, tiling):
                         pending += self._wide_neighbours(op)
                     else:
                         self.obstacles.setdefault(op, value)
@@ -80,24 +98,15 @@ class Region(Placed[Split]):
                     self._met.add(value)
                     pending += (self.graph.producer[value], *self.graph.users[value])
 
-    def _include(self, op: Op, value: Value, split: Split) -> bool:
-        if not self.can_move(op) or any(self.graph.root(x) in self.graph.written for x in op.values):
-            return False
-        placement = place(op, index := [*tensor_arguments(op), *op.values].index(value), split)
-        if placement is None and info(op).split_into_zeros and is_zeros(self.graph, op.args[0]):
-            placement = place_into_zeros(op, index, split)
-        if placement is None:
-            return False
-        self.placements[op] = placement
-        self.splits.update(
-            {x: how for x, how in zip(op.values, placement.results, strict=True) if isinstance(how, Split)}
-        )
-        return True
+    def _add(self, op: Op, value: Value, tiling: Tiling) -> bool:
+        if placement := self.place(op, value, tiling):
+            self.include(op, placement)
+        return placement is not None
 
-    def _wide_neighbours(self, op: Op) -> Iterator[tuple[Value, Split]]:
-        for value, split in (*self.operands(op), *((value, self.splits.get(value)) for value in op.values)):
-            if split is not None and split.shape == value.shape and self.is_followed(value):
-                yield value, split
+    def _wide_neighbours(self, op: Op) -> Iterator[tuple[Value, Tiling]]:
+        for value, tiling in (*self.operands(op), *((value, self.tilings.get(value)) for value in op.values)):
+            if tiling is not None and tiling.shape == value.shape and self.is_followed(value):
+                yield value, tiling
 
     def _add_row_wise_links(self) -> None:
         """Include the cheap ops that lead out of the region and back into it, such as the log of each row's sum."""
@@ -106,12 +115,12 @@ class Region(Placed[Split]):
         links = []
         for op in graph.ops:
             if op in leads_back and op not in core and op not in self.obstacles and not is_heavy(op):
-                value = next((value for value in op.operands if value in self.splits), None)
-                if value is not None and self._include(op, value, self.splits[value]):
+                value = next((value for value in op.operands if value in self.tilings), None)
+                if value is not None and self._add(op, value, self.tilings[value]):
                     links.append(op)
         for op in reversed(links):
             readers = [reader for value in op.values for reader in graph.users[value] if reader in self.placements]
-            if not any(x in op.values and self.flows(x, split) for each in readers for x, split in self.operands(each)):
-                del self.placements[op]
-                for value in op.values:
-                    self.splits.pop(value, None)
+            if not any(
+                x in op.values and self.flows(x, tiling) for each in readers for x, tiling in self.operands(each)
+            ):
+                self.remove([op])

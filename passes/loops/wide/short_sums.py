@@ -15,17 +15,16 @@ from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import PRODUCTS, is_product
 from lowtide.passes.loops.region import Phase
-from lowtide.passes.loops.tiling import Combiner
-from lowtide.passes.loops.wide.region import Region
+from lowtide.passes.loops.wide.region import Wide
 from lowtide.target.devices import target_of
 
 # With 12, a plain cross-entropy's largest error can exceed twice eager's plus one rounding.
 MOST_SHARDS = 8
 
 
-def short_sums(region: Region, phases: Sequence[Phase]) -> list[Value]:
+def short_sums(region: Wide, phases: Sequence[Phase]) -> list[Value]:
     graph, (phase, *later) = region.graph, phases
-    sums = [op.result for op in phase.ops if op.target in PRODUCTS and Combiner.SUM in region.placements[op].results]
+    sums = [op.result for op in phase.ops if op.target in PRODUCTS and region.placements[op].is_sum]
     sums = [value for value in sums if value in phase.stored and _is_allowed(value) and _stays_short(graph, value)]
     # With a second loop or a weight for each row, the rows' gradients may cancel, as in a preference loss.
     return sums if sums and not later and not _weighs_its_rows(region, phase) else []
@@ -45,11 +44,11 @@ def _stays_short(graph: Graph, gradient: Value) -> bool:
     return {value.dtype for value in graph.inputs if value.numel == gradient.numel} == {gradient.dtype}
 
 
-def _weighs_its_rows(region: Region, phase: Phase) -> bool:
+def _weighs_its_rows(region: Wide, phase: Phase) -> bool:
     """Whether the caller gives each row a floating-point weight, such as an advantage. Matmul factors do not count."""
     graph = region.graph
-    read = [(op, value, split) for op in phase.ops for value, split in region.operands(op)]
-    by_row = [x for op, x, split in read if split and not is_product(op) and not region.flows(x, split)]
+    read = [(op, value, tiling) for op in phase.ops for value, tiling in region.operands(op)]
+    by_row = [x for op, x, tiling in read if tiling and not is_product(op) and not region.flows(x, tiling)]
     factors = {graph.base(value) for op in phase.ops if is_product(op) for value in op.operands}
     pending, seen = [value for value in by_row if graph.base(value) not in factors], set()
     while pending:
