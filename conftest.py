@@ -9,6 +9,8 @@ from golden.table import table
 # Tests replace lowtide's internals, which no key of its cache can see. Child processes inherit this.
 os.environ["LOWTIDE_CACHE"] = "0"
 os.environ["LOWTIDE_QUIET"] = "1"
+# Plans, and so the records, are those of the built-in machine.
+os.environ["LOWTIDE_CALIBRATION"] = "0"
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
 from lowtide.compat.dynamo import is_torch_compiled
 from lowtide.options import MARK, Options
+from lowtide.target.calibration import check_calibration
 from lowtide.versions import failure_of_a_small_step, is_untested, unrewritten
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
     parsed = Options.parse(options)
     if target is _NOTHING:
         return partial(apply_passes, **options)
+    check_calibration()
     if is_untested() and (error := _failure_with_this_torch()):
         return unrewritten(error, target, **options)
     if isinstance(target, nn.Module) and parsed.offloads("optimizer"):

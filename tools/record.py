@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,7 @@ from golden.cases import CASES
 from golden.checks import faults
 from golden.observe import EXECUTORS, Observer
 from golden.table import Row, row, table
+from lowtide.target.calibration import SETTING
 
 
 def record(case: Case, rows: list[Row], explain: bool) -> bool:
@@ -42,6 +44,7 @@ def main() -> None:
     if unknown := [name for name in args.cases if name not in CASES]:
         parser.error(f"no case is named {', '.join(unknown)}; the cases are {', '.join(CASES)}")
 
+    os.environ[SETTING] = "0"  # the records are those of the built-in machine
     rows: list[Row] = []
     skipped = []
     for name in args.cases or CASES:

@@ -46,7 +46,7 @@ class Costs:
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.scratch = cache(lambda op: scratch_bytes(op, sizes))
-        self.arithmetic = cache(lambda op: arithmetic_seconds(op, sizes))
+        self.arithmetic = cache(lambda op: arithmetic_seconds(op, sizes, self.machine(op.result.device)))
         self.touched = cache(lambda value: touched_bytes(value, sizes))
         self.machine = cache(machine_for)
 
@@ -148,8 +148,8 @@ def turn_seconds(loop: Loop, machine: Machine) -> float:
     return machine.turn + machine.slicing * sum(dim is not None for dim in dims)
 
 
-def arithmetic_seconds(op: Op, sizes: Sizes) -> float:
-    machine, record = machine_for(op.result.device), info(op)
+def arithmetic_seconds(op: Op, sizes: Sizes, machine: Machine | None = None) -> float:
+    machine, record = machine or machine_for(op.result.device), info(op)
     if record.flops:
         dtype = next(filter(is_low_precision, op.operands), op.result).dtype
         flops, rate = record.flops(op, sizes), machine.flops(dtype, convolves=_convolves(op))

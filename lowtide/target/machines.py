@@ -1,4 +1,4 @@
-"""The cost model's constants.
+"""The cost model's constants: built-in ones, corrected by what `lowtide calibrate` has measured.
 
 Nothing is timed during a compilation, so a program gets the same plan on every run and on every rank.
 """
@@ -6,12 +6,13 @@ Nothing is timed during a compilation, so a program gets the same plan on every 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from lowtide.target.calibration import entry_name, measured
 from lowtide.target.devices import target_of
 from lowtide.target.gpus import Gpu
 
@@ -24,8 +25,10 @@ class Machine:
     float32_flops: float
     float16_flops: float
     bfloat16_flops: float
-    # The float32 rate that convolutions go by, since TF32 has a switch of its own for them.
-    float32_convolution_flops: float
+    # torch has a switch for each of the two uses of TF32.
+    tf32_flops: float = 0.0
+    tf32_products: bool = False
+    tf32_convolutions: bool = False
     # The shares of a matmul's rate that these reach.
     attention_share: float
     convolution_share: float
@@ -75,7 +78,8 @@ class Machine:
             return self.bfloat16_flops
         if dtype is torch.float16:
             return self.float16_flops
-        return self.float32_convolution_flops if convolves else self.float32_flops
+        uses_tf32 = self.tf32_convolutions if convolves else self.tf32_products
+        return self.tf32_flops if uses_tf32 else self.float32_flops
 
 
 # Two cores with AVX2.
@@ -83,7 +87,6 @@ CPU = Machine(
     float32_flops=145e9,
     float16_flops=145e9,
     bfloat16_flops=145e9,
-    float32_convolution_flops=145e9,
     attention_share=0.8,
     convolution_share=0.9,
     thin=6,
@@ -154,9 +157,14 @@ _PCIE_3, _PCIE_4, _PCIE_5 = 12e9, 25e9, 50e9
 def machine_for(device: torch.device) -> Machine:
     gpu = target_of(device).gpu
     if gpu is None:
-        return CPU
+        return _calibrated(CPU, None)
     products, convolutions = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    return machine_of(gpu, products.fp32_precision == "tf32", convolutions.fp32_precision == "tf32")
+    machine = machine_of(gpu, products.fp32_precision == "tf32", convolutions.fp32_precision == "tf32")
+    return _calibrated(machine, gpu)
+
+
+def built_in(gpu: Gpu | None) -> Machine:
+    return CPU if gpu is None else machine_of(gpu)
 
 
 @cache
@@ -165,10 +173,12 @@ def machine_of(gpu: Gpu, tf32_products: bool = False, tf32_convolutions: bool = 
     rates = _Teraflops(*(1e12 * _SHARE_OF_FLOPS * gpu.processors * rate for rate in _peak_rates(gpu)))
     bandwidth = _SHARE_OF_BANDWIDTH * gpu.bandwidth
     return Machine(
-        float32_flops=rates.tf32 if tf32_products else rates.float32,
+        float32_flops=rates.float32,
         float16_flops=rates.float16,
         bfloat16_flops=rates.bfloat16,
-        float32_convolution_flops=rates.tf32 if tf32_convolutions else rates.float32,
+        tf32_flops=rates.tf32,
+        tf32_products=tf32_products,
+        tf32_convolutions=tf32_convolutions,
         attention_share=0.65,
         convolution_share=0.6,
         thin=16,
@@ -186,6 +196,11 @@ def machine_of(gpu: Gpu, tf32_products: bool = False, tf32_convolutions: bool = 
         shortest_kernel=2e-6,
         longest_queue=0.02,
     )
+
+
+def _calibrated(machine: Machine, gpu: Gpu | None) -> Machine:
+    constants = measured(entry_name(gpu))
+    return replace(machine, **constants) if constants else machine  # type: ignore[arg-type]
 
 
 def _peak_rates(gpu: Gpu) -> _Teraflops:

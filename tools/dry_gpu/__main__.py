@@ -29,6 +29,7 @@ def environment(card: str, values: bool) -> dict[str, str]:
     settings = {
         **{name: ":".join(filter(None, (str(path), os.environ.get(name)))) for name, path in in_front.items()},
         CARD: card,
+        "LOWTIDE_CALIBRATION": 0,  # nor may a real card's constants be used here, or be replaced from here
         "TRITON_LIBCUDA_PATH": driver,
         "TORCHINDUCTOR_CACHE_DIR": kernels / "inductor",
         "TRITON_CACHE_DIR": kernels / "triton",
