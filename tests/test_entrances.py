@@ -91,7 +91,7 @@ def test_the_saving_holds(way):
     tokens = torch.randint(VOCAB, (4, 256))
     trainer, *_ = assert_prepared_same_as_eager(prepare, Trainer(), (tokens,), {}, 0.37)
     assert working_bytes(lambda: trainer(tokens).backward()) < 2 * tokens.numel() * VOCAB
-    assert len(lowtide.explain(trainer.model).plans) == 2  # the backbone, and the head with the loss
+    assert len(lowtide.explain(trainer.model).plans) == 3  # the backbone, the head with the loss, and its gradient
 
 
 def test_parts_can_be_left_alone():

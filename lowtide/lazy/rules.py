@@ -12,6 +12,7 @@ from lowtide.compat.dispatch import OpOverload, named_arguments
 from lowtide.compat.schemas import traits_of
 from lowtide.graph.ops import Kind, info_of
 from lowtide.lazy.memory import Memory, Record, records_of
+from lowtide.lazy.programs import DEFERRED
 from lowtide.lazy.sources import without_repeats
 from lowtide.policy import policy
 
@@ -71,7 +72,9 @@ def check_room(name: str, memories: Sequence[Memory], plain: Sequence[Tensor]) -
             raise Unrecordable(f"{name}, with a {tensor.layout} {type(tensor).__name__}")
     widest = max(*(memory.like.nbytes for memory in memories), *(record.like.nbytes for record in records))
     copied = max(memory.copied for memory in memories) + sum(without_repeats(tensor).nbytes for tensor in plain)
-    if copied > policy().most_copied * widest:
+    # A deferred output has no loss to save, so it is not worth a copy of a wide tensor, or the compilation.
+    is_idle = all(record.site.rule == DEFERRED for record in records) and bool(plain) and not is_small(plain, records)
+    if is_idle or copied > policy().most_copied * widest:
         raise Unrecordable(f"{name}, whose other operands are too large to copy")
 
 
