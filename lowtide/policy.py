@@ -67,9 +67,8 @@ class Policy:
     # Terms under this share of the working memory are not accumulated in place, because that has two costs. It ends a
     # segment, and BLAS adds a thin product into its accumulator one rank at a time, which rounds more than eager does.
     accumulate_worthwhile: float = 0.03
-    # An output is computed on demand only if it has these bytes, and this share of the working memory.
+    # An output is computed on demand only if it has these bytes.
     on_demand_bytes: int = 1 << 20
-    on_demand_share: float = 0.05
 
     # --- A call without gradients runs eagerly if its widest tensor is under these bytes, or this share of the weights.
     light_bytes: int = 1 << 20

@@ -25,9 +25,10 @@ from lowtide.remarks import Edit
 
 def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     graph, sites = candidate.graph, []
-    smallest = max(policy().on_demand_bytes, policy().on_demand_share * candidate.estimate.working)
+    # However small a share of this graph's peak an output is, it may be most of what the other rewrites leave.
+    smallest = 1 if context.options.shard_size else policy().on_demand_bytes
     for base in dict.fromkeys(map(graph.base, _outputs(graph))):
-        if base.numel == 1 or graph.nbytes(base) < (1 if context.options.shard_size else smallest):
+        if base.numel == 1 or graph.nbytes(base) < smallest:
             continue
         if recipe := _recipe(graph, base, context):
             graph = _deferred(graph, base, recipe, context)
