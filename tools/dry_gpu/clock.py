@@ -78,10 +78,11 @@ def _latest(ticks: list[int], limit: int) -> int:
 
 def estimate(step: Callable[[], object], *, card: str | None = None, launch_seconds: float | None = None) -> Reading:
     """`step` must have compiled already. Without `launch_seconds`, its measured CPU time is spread evenly."""
+    # The host is timed first, because the tracing of events slows it a little and cannot be switched off again.
+    host = min(_cpu_seconds(step) for _ in range(_TIMED_STEPS)) if launch_seconds is None else 0.0
     with Clock(card) as clock:
         step()
     if launch_seconds is None:
-        host = min(_cpu_seconds(step) for _ in range(_TIMED_STEPS))
         launch_seconds = _DRIVER_SECONDS + host / max(1, len(clock.launches))
     return clock.read(launch_seconds)
 

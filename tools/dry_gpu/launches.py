@@ -17,12 +17,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._utils import CallbackRegistry
 from torch.cuda import _gpu_trace
-from torch.cuda._sanitizer import StreamSynchronizations
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
+    from torch.cuda._sanitizer import StreamSynchronizations
     from typing_extensions import Self
 
 # Among the streams' handles, the host. What it has done is over before anything that it launches later.
@@ -153,6 +154,10 @@ def _with_memory(nest: Any) -> list[Tensor]:
 @cache
 def _clocks() -> StreamSynchronizations:
     """They run from the first call until the process ends, since torch cannot switch its tracing off."""
+    # Importing the sanitizer starts its own callbacks, which take a traceback at every allocation.
+    with mock.patch.object(CallbackRegistry, "add_callback"):
+        from torch.cuda._sanitizer import StreamSynchronizations
+
     clocks = StreamSynchronizations()
     logging.getLogger("torch.cuda._sanitizer").setLevel(logging.ERROR)  # it logs each stream that it meets late
     torch._C._activate_gpu_trace()
