@@ -198,6 +198,21 @@ def finish_compiling(generated: Any) -> None:
     AsyncCompile().wait(names_of(generated))
 
 
+def caller_of(generated: Any) -> Callable[[list[Any]], Sequence[Any]]:
+    """Inductor's own call also closes its books on tuning, which only the first run needs."""
+    run = None
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        nonlocal run
+        if run is not None:
+            return run(inputs)
+        results = generated(inputs)
+        run = generated.current_callable
+        return results
+
+    return call
+
+
 def names_of(generated: Any) -> dict[str, Any]:
     """The globals of the wrapper that calls the kernels."""
     call = generated.current_callable

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lowtide.compat.bindings import quickest
 from lowtide.graph.ir import Op, Value, leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Sizes, evaluate, is_symbolic
@@ -35,6 +36,7 @@ class Code:
     def __init__(self, inputs: Sequence[Value], steps: Sequence[Op | Step], outputs: Sequence[Any]) -> None:
         self._names: dict[Value, str] = {}
         self._constants: list[Any] = []
+        self._callees: dict[str, Any] = {}  # what is called in place of a constant
         self._expressions: dict[Any, str] = {}
         dying = _last_uses(inputs, steps, outputs)
         body = [f"{self._targets(inputs)} = inputs", "inputs.clear()", *self._delete(dying[-1])]
@@ -52,7 +54,8 @@ class Code:
         return self.source, *self._constants
 
     def compile(self, evaluate: Callable[[Any, Any], Any] = evaluate) -> Runnable:
-        namespace = {f"c{index}": constant for index, constant in enumerate(self._constants)} | {"evaluate": evaluate}
+        namespace = {f"c{index}": constant for index, constant in enumerate(self._constants)}
+        namespace |= self._callees | {"evaluate": evaluate}
         exec(compile(self.source, "<lowtide>", "exec"), namespace)
         return namespace.pop("run")  # leaving it in its own globals would make a reference cycle
 
@@ -60,7 +63,9 @@ class Code:
         # A rewrite may have changed the strides that made a view possible.
         target = torch.ops.aten.reshape.default if op.target in RESHAPES else op.target
         arguments = [*map(self._spell, op.args), *(f"{name}={self._spell(x)}" for name, x in op.kwargs.items())]
-        call = f"{self._constant(target)}({', '.join(arguments)})"
+        callee = self._constant(target)
+        self._callees[callee] = quickest(target, has_keywords=bool(op.kwargs))
+        call = f"{callee}({', '.join(arguments)})"
         if op.values:
             call = f"{self._targets(op.results) if op.unpacks else self._name(op.result)} = {call}"
         return [call, *self._delete(dying), *(["del _"] if op.unpacks and op.values and None in op.results else [])]

@@ -16,7 +16,13 @@ from lowtide.cache.environment import environment
 from lowtide.cache.keys import require_versioned
 from lowtide.compat.allocator import ask_first
 from lowtide.compat.footprint import Event, allocation_tracer
-from lowtide.compat.inductor import compile_kernels, finish_compiling, inductor_decompositions, inductor_settings
+from lowtide.compat.inductor import (
+    caller_of,
+    compile_kernels,
+    finish_compiling,
+    inductor_decompositions,
+    inductor_settings,
+)
 from lowtide.compat.layouts import shifted, with_strides
 from lowtide.compat.symbolic import Scope, evaluate_traced, undisturbed
 from lowtide.compat.threads import with_callers_settings
@@ -123,8 +129,9 @@ class Kernels:
 
     def __call__(self, inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
         offset = () if self._device.type == "cpu" else misaligned(inputs)
-        key = _Call(tuple([sizes[symbol] for symbol in self._symbols]), tuple(map(Tensor.stride, inputs)), offset)
-        variant, bound, outputs = self._chosen.get(key) or self._choose(key)
+        # A plain tuple finds a `_Call`, and is quicker to make.
+        key: Any = tuple(map(sizes.__getitem__, self._symbols)), tuple(map(Tensor.stride, inputs)), offset
+        variant, bound, outputs = self._chosen.get(key) or self._choose(_Call(*key))
         return list(map(laid_out_as, variant.run(inputs, bound), outputs))
 
     def asking_the_arena(self) -> Kernels:
@@ -226,14 +233,14 @@ class Kernels:
 
     def _callers(self, generated: Any, symbols: list[sympy.Symbol]) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """One function that runs the code, and one that traces its allocations."""
-        is_built = cache(lambda: self._wait_for(generated))
+        is_built, call = cache(lambda: self._wait_for(generated)), caller_of(generated)
         in_aten = cache(self._code.compile)
 
         def run(inputs: list[Any], sizes: Sizes) -> Sequence[Any]:
             if not is_built():
                 return in_aten()(inputs, sizes)
-            inputs[:0] = [sizes[symbol] for symbol in symbols]
-            return generated(inputs)
+            inputs[:0] = map(sizes.__getitem__, symbols)
+            return call(inputs)
 
         tracer = cache(lambda: allocation_tracer(generated, partial(scratch_of_call, self._device)))
 

@@ -33,12 +33,15 @@ def shards_of(
     if marks is not None and has_data(marks) and _FEWEST_SKIPPED * extent < (count := int(marks.sum())) <= extent:
         yield from _gathered(tensors, dims, marks, extent - count, rows, filled)
         return
-    for start, end in pairwise(_bounds(extent, rows)):
-        count = end - start
-        yield (
-            [x if dim is None else x.narrow(dim, first + start, count) for x, dim in zip(tensors, dims, strict=True)],
-            count,
-        )
+    counts = [end - start for start, end in pairwise(_bounds(extent, rows))]
+    if not counts:
+        return
+    # One call makes all of a tensor's shards, in a fraction of the time that a call for each would take.
+    columns = [
+        [x] * len(counts) if dim is None else x.narrow(dim, first, extent).split_with_sizes(counts, dim)
+        for x, dim in zip(tensors, dims, strict=True)
+    ]
+    yield from zip(map(list, zip(*columns, strict=True)), counts, strict=True)
 
 
 def _bounds(extent: int, rows: int) -> list[int]:
