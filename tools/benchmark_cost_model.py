@@ -31,7 +31,7 @@ from lowtide.target.calibration import SETTING, entry_name, save
 from lowtide.target.devices import target_of
 
 KNOWN = CASES | TIMING | FULL_SIZE
-USUAL = [*TIMING, "lm_head", "contrastive", "translation_with_copy_gate", "step_with_adamw"]
+USUAL = [*TIMING, "lm_head", "contrastive", "step_with_adamw"]
 EXECUTORS = ["aten", "inductor"]
 MOST_ERROR = 0.25
 
