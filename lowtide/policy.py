@@ -14,18 +14,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Policy:
-    # --- The objective. An exchange rate is the percent of the peak that each 1% of time must buy.
-    exchange_rate: float = 2
-    # A plan that halves the peak has repaid its time as a whole. This keeps it from replacing one that nearly does.
-    halving_exchange_rate: float = 1
-    # Under "min", time only breaks ties, such as a last halving of the shard that gains a few bytes.
-    min_exchange_rate: float = 0.05
-    # The most time, relative to the unrewritten graph's: by default, for a plan that halves the peak, and under "min".
-    usual_slowdown: float = 1.1
-    halving_slowdown: float = 1.45
+    # --- Picking. An exchange rate is the percent of the job's peak that each 1% of time must buy.
+    exchange_rate: float = 0.8
+    # The most time, relative to the unrewritten graph's: by default, which admits recomputing every layer, and under
+    # "min".
+    default_slowdown: float = 1.35
     min_slowdown: float = 1.5
-    # A piece of code takes seconds to compile, so it must buy this share of the peak.
-    effort: float = 0.015
+    # Plans that differ by less than this share are as good as each other, and the one with less to compile is taken.
+    tie: float = 0.01
+    # A graph is planned again for gradients from an earlier batch only if its own take these bytes.
+    added_gradient_bytes: int = 16 << 20
 
     # --- A step's budget. A graph that unknown others may follow aims for this share of the free memory.
     unforeseen_share: float = 1 / 8
@@ -33,12 +31,17 @@ class Policy:
     replanned_room: float = 1.5
 
     # --- The search.
+    # The search goes on from both ends of the frontier: the best trade at a high rate, and that at a low one.
+    quick_exchange_rate: float = 2
+    quick_slowdown: float = 1.1
+    lean_exchange_rate: float = 0.05
     # A plan saves every folded layer's input. Neighbours are joined once those inputs are this many times what one
-    # layer saves: late by default. A budget may need the last bytes, so it also tries joining them early.
-    inputs_per_layer: float = 9
-    inputs_per_layer_in_budget: float = 1
+    # layer saves. Each ratio gives one root.
+    inputs_per_layer: tuple[float, ...] = (9, 1)
     # If the layers, written out, work in this many times the bytes that their body predicts, they are not folded.
     composed_error: float = 1.25
+    # No rewrite is proposed for less than this share of the working memory.
+    worthwhile: float = 0.03
     # By default, a graph that works in fewer bytes is not worth the search.
     tiny_bytes: int = 256 << 10
     # A rewrite that is meant to be free may take this much longer by the cost model, which is not finer than that.
@@ -104,8 +107,6 @@ class Policy:
     obstacle_splits: int = 3
     # How many times a region's obstacles are replaced by simpler ops.
     most_openings: int = 6
-    # Sharding must free this share of the peak.
-    shard_worthwhile: float = 0.03
     # A tensor above this share of the peak gets every split tried, and a refusal if it cannot be sharded.
     shard_notable: float = 0.1
     # Tensors with equally many elements are one kind.
@@ -128,6 +129,8 @@ class Policy:
     ops_before_seed: int = 60
     ops_after_seed: int = 300
     most_towers: int = 3
+    # If it is set, the whole model is tried in parts of this size alone, whether or not that could pay.
+    part_samples: int | None = None
     # A forward with fewer matmuls than this is never put into one loop.
     fewest_matmuls: int = 4
     # A loop must divide this share of the bytes that the best one divides.
@@ -153,15 +156,11 @@ class Policy:
     # --- Recomputing.
     # Each exchange rate gives one minimum cut.
     recompute_rates: tuple[float, ...] = (8, 4, 2, 0.7, 0.25, 0.08, 0.02)
-    # Recomputing stops once what is saved for backward is under this share of the peak.
-    recompute_worthwhile: float = 0.02
 
     # --- Streaming.
     joins_tried: int = 4
     # The terms count as coupled if this share of what they hold must wait for the end of the forward.
     still_waiting: float = 0.4
-    # The terms other than the largest must hold this share of the peak.
-    stream_worthwhile: float = 0.05
     # If the accumulators exceed this share of the peak, adding each gradient at once is also tried, although it makes
     # more segments.
     large_gradients: float = 0.1

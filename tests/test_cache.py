@@ -347,7 +347,7 @@ def test_readers_never_see_half_of_what_others_write(folder):
 def test_a_failed_search_is_not_kept(monkeypatch):
     monkeypatch.setattr(errors, "_warned", set())
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "Search", None)
+        patch.setattr(planner.Frontier, "chosen", None)
         with pytest.warns(LowtideWarning, match="planning failed"):
             first_step(simple, weights(3), strict=False)
     assert first_step(simple, weights(3), strict=False) == {"trace hit", "plan miss"}

@@ -7,7 +7,7 @@ from torch import nn
 
 import lowtide
 from lowtide.policy import changed_policy
-from lowtide.search import beam as search
+from lowtide.search.pick import preferring
 from tests.helpers import assert_same_as_eager
 from tests.test_fx import assert_the_plan_as_fx_gives_the_drivers_results
 
@@ -40,15 +40,10 @@ def cancelling_batch(shape=(TOKENS,), dtype=torch.bfloat16):
 
 
 @pytest.fixture(params=["half of bfloat16", "makes bfloat16"], ids=["half", "all"])
-def chosen(request, monkeypatch):
+def chosen(request):
     """Have the search take this plan, which at these sizes saves too little to be chosen."""
-    final = search.Search._final
-
-    def among_them(self, pool):
-        return final(self, [x for x in pool if any(request.param in each.detail for each in x.candidate.rewrites)])
-
-    monkeypatch.setattr(search.Search, "_final", among_them)
-    with changed_policy(accumulator_burden=0):
+    is_wanted = preferring(lambda setting: any(request.param in each.detail for each in setting.candidate.rewrites))
+    with is_wanted, changed_policy(accumulator_burden=0):
         yield
 
 

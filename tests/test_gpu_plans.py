@@ -10,6 +10,7 @@ from torch import nn
 import lowtide
 from lowtide.graph.intrinsics import Loop, is_fence
 from lowtide.graph.kinds import is_product
+from lowtide.search.pick import preferring
 from lowtide.target import machines
 from lowtide.target.devices import Target, planning_for
 from lowtide.target.gpus import H100
@@ -20,11 +21,11 @@ TOKENS, WIDTH, VOCAB = 250, 64, 500
 
 @pytest.fixture(autouse=True)
 def gpu_with_much_to_do(monkeypatch):
-    """As at a GPU's sizes, matmuls take the time and launches take none."""
+    """As at a GPU's sizes, matmuls take the time and launches take none. Short sums are taken if allowed."""
     free = dict.fromkeys(["launch", "generated_launch", "entry", "scalar", "turn", "slicing", "shortest_kernel"], 0)
     slow = replace(machines.machine_of(H100), **free, bfloat16_flops=1e11, thin=0, processors=1)
     monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
-    with planning_for(Target(H100)):
+    with planning_for(Target(H100)), preferring(lambda setting: "short_sums" in setting.rules):
         yield
 
 

@@ -178,7 +178,7 @@ def test_a_budget_joins_neighbours_only_where_their_inputs_outweigh_their_gradie
         with torch.device("meta"):
             model, x = nn.Sequential(*(Residual(4096) for _ in range(32))), torch.empty(rows, 4096)
         compiled = lowtide.apply_passes(lambda x: model(x).sum(), strict=True, budget="min", disable=["shard", "parts"])
-        with changed_policy(inputs_per_layer=usual, inputs_per_layer_in_budget=in_budget):
+        with changed_policy(inputs_per_layer=(usual, in_budget)):
             return lowtide.explain(compiled, x).peak_after
 
     apart, joined = peak(math.inf, math.inf), peak(1, 1)

@@ -119,9 +119,9 @@ def test_a_recurrence_makes_its_inputs_in_each_step(executor):
 def test_a_longer_recurrence_is_searched_on_no_more_ops(monkeypatch):
     searched, explore = [], lowtide.search.beam.Search.explore
 
-    def noting(search):
+    def noting(search, bar):
         searched.append(sum(not op.is_view for op in search.traced.ops))
-        return explore(search)
+        return explore(search, bar)
 
     monkeypatch.setattr(lowtide.search.beam.Search, "explore", noting)
     for steps in (12, 24):

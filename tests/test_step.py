@@ -330,7 +330,7 @@ def test_an_error_in_forward_changes_nothing(optimizer, earlier_steps):
 def test_an_error_after_the_first_update_says_so():
     def step(t, x, y, divisor):
         usual_step(t, x, y)
-        return (x @ t.model.up.weight.detach().T).long() // divisor
+        return torch.histc(t.model.up.weight.detach() / divisor)  # no check foresees its infinite range
 
     t, run = trainer(), compiled(step)
     with pytest.raises(RuntimeError, match="partly updated"):

@@ -130,9 +130,9 @@ def trained(budget, steps=2):
     return peaks, peak(model, lambda: model(x).backward(), x, *state)
 
 
-def test_the_optimizers_state_counts_once_it_exists():
+def test_the_optimizers_state_counts_before_it_exists():
     (first, second), measured = trained(10 * MIB)
-    assert second <= 6 * MIB < first
+    assert first == second <= 6 * MIB
     assert measured <= 10 * MIB
 
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lowtide.compat.optimizers import hooks_before_step
 from lowtide.execute import homes, host
+from lowtide.runtime.optimizers import offloaded
 
 # A tensor with fewer elements is not worth moving.
 _FEWEST = 1 << 14
@@ -38,6 +39,7 @@ def offload_state(optimizer: Optimizer) -> None:
         optimizer.register_step_post_hook(EagerMoves(moves))
         optimizer.register_load_state_dict_post_hook(_evict_all)
         _evict_all(optimizer)
+    offloaded.add(optimizer)
 
 
 def is_offloaded(optimizer: Optimizer) -> bool:

@@ -83,12 +83,12 @@ is_compiling: PerThread[bool] = PerThread()
 @contextmanager
 def compiling() -> Iterator[None]:
     """Take turns with every other compilation, as Dynamo does: tracers, patches and configs are shared."""
-    with process_lock, is_compiling.set_to(True), _collecting_seldom(), without_closed_stderr():
+    with process_lock, is_compiling.set_to(True), collecting_seldom(), without_closed_stderr():
         yield
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
+def collecting_seldom() -> Iterator[None]:
     """Compiling makes millions of objects that stay alive, and the collector would walk over them again and again."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))

@@ -91,7 +91,7 @@ class Estimate:
         return sum(self.times) + 1e-9
 
     @cached_property
-    def effort(self) -> int:
+    def compilations(self) -> int:
         """The distinct loops, each of which is code to compile, and one more if there are fences."""
         loops = [op.target for op in self.ops if isinstance(op.target, Loop)]
         bodies = {loop if loop.symbol == PART else loop.body.structure for loop in loops}
@@ -272,7 +272,7 @@ def _for_all_calls(estimate: Estimate, graph: Graph, around: Surroundings) -> Es
     crossing = (each for each in estimate.lifetimes if each.first < at <= each.last and each.value not in dropped)
     saved = (each for each in crossing if not is_shared_copy(graph, each.value))
     others = [Lifetime(each.value, (around.calls - 1) * each.nbytes, 0, end) for each in saved]
-    return replace(estimate, lifetimes=[*estimate.lifetimes, *others], held=estimate.held + around.held)
+    return replace(estimate, lifetimes=[*estimate.lifetimes, *others])
 
 
 def _with_rounding(estimate: Estimate, graph: Graph) -> Estimate:

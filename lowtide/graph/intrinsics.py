@@ -82,12 +82,11 @@ def eager_reads_of(cut: Op) -> EagerReads | None:
 class Surroundings:
     """What happens around a graph that changes which plan is best.
 
-    It runs `calls` times before the first backward, beside `held` bytes of other weights. With `drops_gradients`, a
-    hook frees each gradient once it is finished.
+    It runs `calls` times before the first backward. With `drops_gradients`, each gradient is freed once it is finished:
+    by a hook, or because it goes into an existing one.
     """
 
     calls: int = 1
-    held: int = 0
     drops_gradients: bool = False
 
 

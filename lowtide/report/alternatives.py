@@ -13,6 +13,7 @@ from lowtide.report.holdings import Holdings
 from lowtide.report.step import held_in_step, moments_in_step
 from lowtide.runtime.recording import Recording
 from lowtide.runtime.steps import Run
+from lowtide.search.pick import Goal
 from lowtide.target.devices import planning_for
 
 T = TypeVar("T")
@@ -53,7 +54,9 @@ class Alternatives:
         runs = self._recording.runs
         if not runs:
             return None
-        plans = _for_each(runs, lambda run: run.plan if run.is_leanest else run.program.leanest(run.sizes))
+        plans = _for_each(
+            runs, lambda run: run.plan if run.is_leanest else run.program.forecast(Goal("min"), run.sizes)
+        )
         moments = moments_in_step(self._recording, self._holdings, plans)
         seconds = sum(plan.estimate.seconds for plan in plans) / sum(run.plan.before.seconds for run in runs)
         return Leanest(max((moment.total for moment in moments), default=0), seconds)

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.errors import warn_once
 from lowtide.runtime import optimizers, steps
+from lowtide.runtime.job import temporary_bytes
 from lowtide.runtime.optimizers import is_offloaded_state, weights_of
 from lowtide.runtime.storages import storages_in
 from lowtide.units import size_text
 
 # The first update makes the state, and the second is like all later ones.
 _CHECKED_UPDATES = 2
-# Adam has two of a weight's size at a time.
-_TEMPORARIES = 2
 
 
 def listen() -> None:
@@ -45,18 +43,10 @@ def _check_update(optimizer: Optimizer) -> None:
         return
     held = step.ledger.held.on(weights[0].device, has_data=True).total
     fetched = sum(each.nbytes for each in tree_leaves(list(optimizer.state.values())) if is_offloaded_state(each))
-    if (peak := held + fetched + _temporary_bytes(optimizer, weights)) > step.ledger.budget:
+    if (peak := held + fetched + temporary_bytes(optimizer, weights)) > step.ledger.budget:
         warn_once(
             f"update over {step.ledger.budget}",
             f"the update of {type(optimizer).__name__} runs outside the compiled code, and may reach {size_text(peak)} "
             f"under a budget of {size_text(step.ledger.budget)}. {size_text(held)} are held as it ends, such as "
             "weights, gradients and optimizer state. Give apply_passes the whole step, with the update in it.",
         )
-
-
-def _temporary_bytes(optimizer: Optimizer, weights: list[Tensor]) -> int:
-    if not optimizer.state or optimizer.defaults.get("fused"):
-        return 0
-    sizes, foreach = storages_in(weights).values(), optimizer.defaults.get("foreach", False)
-    takes_all_at_once = foreach or (foreach is None and not weights[0].is_cpu)
-    return sum(sizes) if takes_all_at_once else _TEMPORARIES * max(sizes)

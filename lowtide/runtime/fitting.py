@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,9 +17,11 @@ from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes
 from lowtide.policy import policy
 from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
+from lowtide.runtime.planning import Around
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.shares import Need
 from lowtide.runtime.tensors import tensors_at_peak
+from lowtide.search.pick import Goal
 from lowtide.search.planner import Plan
 from lowtide.units import size_text
 
@@ -85,11 +86,9 @@ class Fitting:
     def calls(self) -> int:
         return self._program.calls
 
-    @cached_property
+    @property
     def device(self) -> torch.device:
-        """The one that the budget is for: the accelerator that makes the most tensors, wherever the inputs are."""
-        made = Counter(value.device for op in self._program.joint.graph.ops for value in op.values if value.dtype)
-        return max(made, key=lambda x: (x.type not in ("cpu", "meta"), made[x]), default=torch.device("cpu"))
+        return self._program.device
 
     def runner(self, sizes: Sizes, args: Sequence[Any], room: Room) -> Runner:
         choice = self._known(sizes, room) or self._planned(sizes, args, room)
@@ -140,17 +139,14 @@ class Fitting:
         def peak(planned: Plan) -> int:
             return planned.estimate.peak + int(room.waiting * _need(planned.graph, planned.estimate).saved)
 
-        def search(plan_for: Any) -> Plan:
-            limit = min(room.aim, room.budget)
-            planned = plan_for(limit)
-            # The leanest plan does not give up much time for a few bytes, which the next limit may need.
-            for looser in (min(room.most, room.budget), room.budget):
-                if limit < looser < peak(planned):
-                    planned, limit = min(planned, plan_for(looser), key=peak), looser
-            return planned
-
+        aims = sorted({limit for limit in (room.aim, room.most) if limit < room.budget})
+        goal = Goal(room.budget, aims=tuple(aims))
+        # A hook may also keep the gradient, so a budget in bytes does not count on its being dropped.
+        around = Around(self.calls, room.adds and self._program.is_worth_planning_to_add(args))
         check = partial(_check_budget, room.budget) if isinstance(self.budget, int) else lambda _: None
-        runner = self._program.new_runner(sizes, args, search, check, min(room.most, room.budget))
+        runner = self._program.new_runner(
+            sizes, args, around, lambda plan_for: plan_for(goal), check, min(room.most, room.budget)
+        )
         held = runner.plan.estimate.held
         choice = self._choices[runner] = _Choice(runner, min(room.aim, room.budget) - held, peak(runner.plan) - held)
         return choice

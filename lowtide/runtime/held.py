@@ -74,6 +74,14 @@ class Held:
                 yield from (each for each in state if not is_offloaded_state(each))
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """What a plan may take on `device` beyond what is there now. None if the device does not say."""
+    if device.type != "cuda" and not target_of(device).is_cpu:
+        return None
+    in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    return usable_bytes(device, in_use, has_data=True) - in_use
+
+
 def usable_bytes(device: torch.device, in_use: int, *, has_data: bool) -> int:
     """The budget that "auto" stands for on `device`, where `in_use` bytes are taken already."""
     target = target_of(device)

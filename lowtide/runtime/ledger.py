@@ -16,6 +16,7 @@ from lowtide.graph.sizes import Sizes
 from lowtide.policy import policy
 from lowtide.runtime.fitting import Fitting, Room
 from lowtide.runtime.held import Held, usable_bytes
+from lowtide.runtime.job import Job
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.shares import Demand, common_share
 from lowtide.runtime.storages import StorageRef, storages_in
@@ -70,7 +71,8 @@ class Ledger:
         runner = next(earlier, None) if done else None  # it was chosen for all the layers
         if runner is None:
             waiting = fitting.calls - done - 1
-            free, aim = self._limits(entry, budget - in_use.total - (self._reserved or 0), waiting)
+            to_come = Job.of(weights).to_come if fitting.has_backward else 0
+            free, aim = self._limits(entry, budget - in_use.total - (self._reserved or 0) - to_come, waiting)
             adds = bool(trained) and not any(map(self.held.lacks_gradient, trained))
             room = Room(budget, own + free, own + aim, adds, self._is_on_course(entry), waiting)
             runner = fitting.runner(sizes, args, room)

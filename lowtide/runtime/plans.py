@@ -11,10 +11,13 @@ from lowtide.cache.store import Entry
 from lowtide.graph.intrinsics import Constant
 from lowtide.graph.ir import Graph, Value
 from lowtide.options import Options
+from lowtide.search.pick import Goal
 from lowtide.search.planner import Plan
 
 
-def cached_plan(graph: Graph, options: Options, spare: frozenset[Value], search: Callable[[], Plan]) -> Plan:
+def cached_plan(
+    graph: Graph, options: Options, goal: Goal, spare: frozenset[Value], search: Callable[[], Plan]
+) -> Plan:
     """What `search()` gave for an equal graph at equal sizes, or else what it gives now.
 
     A plan shares values and ops with its graph, so a loaded plan is given those of `graph`.
@@ -23,7 +26,7 @@ def cached_plan(graph: Graph, options: Options, spare: frozenset[Value], search:
 
     def description() -> tuple[Any, ...]:
         devices = (value.device for value in values)
-        return graph, [value in spare for value in values], options, environment(devices, options.executor)
+        return graph, [value in spare for value in values], options, goal, environment(devices, options.executor)
 
     entry = Entry.of("plan", description)
     if entry.key is None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from lowtide.compat.aot import Returns
 from lowtide.compat.autograd import has_hooks_on_grad, has_saved_tensor_hooks, is_in_backward
@@ -18,31 +19,31 @@ from lowtide.compat.unwrapping import is_wrapper
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import BudgetError, survive, warn_once
 from lowtide.execute.generated import footprint_of
-from lowtide.graph.intrinsics import Surroundings, cut_of
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.intrinsics import cut_of
 from lowtide.graph.sizes import Sizes
-from lowtide.graph.unify import unified
 from lowtide.graph.validate import InvalidGraphError
 from lowtide.options import Options
-from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
+from lowtide.policy import policy
 from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.as_written import LeanerAsWritten, or_as_written
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
+from lowtide.runtime.held import free_bytes
+from lowtide.runtime.job import Job, trained_among
 from lowtide.runtime.joint import Callers, Joint
 from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
-from lowtide.runtime.plans import cached_plan
+from lowtide.runtime.planning import Around, Planning
 from lowtide.runtime.recording import current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
 from lowtide.runtime.steps import Run, Step, current_step
-from lowtide.search.placing import PlacedPlan, with_arena
-from lowtide.search.planner import Plan, plan
+from lowtide.search.pick import Goal
+from lowtide.search.placing import PlacedPlan
+from lowtide.search.planner import Plan
 from lowtide.units import size_text
 
-Planner = Callable[[Any], Plan]
 # The step that is running, and enough before it for one of them to be whole.
 _KEPT_STEPS = 3
 _KINDS_OF_LAYER = 3
@@ -69,7 +70,9 @@ class Program:
     ) -> None:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
         self.in_eager, self.site = in_eager, Savings.of_next_graph(options, has_backward=returns is not None)
-        self.callers, self._drops_gradients = callers, False
+        self.callers, self._around = callers, Around()
+        self._planning: Planning | None = None
+        self._has_added = False
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
         self._latest: Sizes = {}
@@ -128,18 +131,19 @@ class Program:
         self,
         sizes: Sizes,
         args: Sequence[Any],
-        search: Callable[[Planner], Plan],
+        around: Around,
+        search: Callable[[Callable[[Goal], Plan]], Plan],
         check: Callable[[Plan], None] = lambda _: None,
         limit: int | None = None,
     ) -> Runner:
-        """`search` is given a function from a budget to its plan. `check` raises if a plan must not run."""
+        """`search` is given a function from a goal to its plan. `check` raises if a plan must not run."""
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         self._footprint = partial(footprint_of, strict=self.options.strict) if is_real else None
-        # A hook may also keep the gradient, so a budget in bytes does not count on it.
-        self._drops_gradients = not self.options.has_limit and _are_updated_in_backward(args)
+        self._around = around
         with undisturbed():
-            graph, conditions = unified(self.joint.graph.but(sizes=sizes))
-            planned = search(lambda budget: self._plan(graph, budget, self._footprint))
+            planning = self._planning_at(sizes)
+            graph, conditions = planning.original, planning.conditions
+            planned = search(lambda goal: planning.plan(goal, around, self._footprint))
             if is_real and not any(map(is_wrapper, args)):
                 planned = or_as_written(planned, self.options, self.in_eager, self.calls, is_last=self.gives_a_loss)
             planned = replace(planned, conditions=[*conditions, *planned.conditions])
@@ -170,9 +174,21 @@ class Program:
         before = Model(planned.executor, sizes).estimate(planned.unrewritten)
         return replace(planned, estimate=self.estimate(planned, sizes), before=before, sizes=sizes)
 
-    def leanest(self, sizes: Sizes) -> Plan:
-        """A forecast of the plan under "min", for which nothing is compiled."""
-        return self._plan(unified(self.joint.graph.but(sizes=sizes))[0], "min", None)
+    def forecast(self, goal: Goal, sizes: Sizes) -> Plan:
+        """The plan under another budget, for which nothing is compiled."""
+        return self._planning_at(sizes).plan(goal, self._around._replace(free=None), None)
+
+    @cached_property
+    def device(self) -> torch.device:
+        """The one that a budget is for: the accelerator that makes the most tensors, wherever the inputs are."""
+        made = Counter(value.device for op in self.joint.graph.ops for value in op.values if value.dtype)
+        return max(made, key=lambda x: (x.type not in ("cpu", "meta"), made[x]), default=torch.device("cpu"))
+
+    def is_worth_planning_to_add(self, args: Sequence[Any]) -> bool:
+        """Whether its weights have gradients from an earlier batch, and those are large enough to change the plan."""
+        if not self.returns or not all(weight.grad is not None for weight in trained_among(args)):
+            return False
+        return sum(weight.nbytes for weight in trained_among(args)) >= policy().added_gradient_bytes
 
     def _check_shared_by_layers(self, step: Step) -> None:
         """The first layer may differ from the rest, and two kinds may alternate."""
@@ -188,6 +204,10 @@ class Program:
 
     def _runner_for(self, step: Step, sizes: Sizes, args: Sequence[Any]) -> Runner:
         if self._fitting is None:
+            # The job's peak is that of a call which adds, so from the first such call on, all are planned for it.
+            may_change = not (self._has_added or is_in_backward() or has_saved_tensor_hooks())
+            if may_change and self.is_worth_planning_to_add(args):
+                self._has_added, self._runners, self._chosen = True, [], {}
             return remembered(self._chosen, sizes, partial(self._suitable, sizes, args))
         install_patches(Need.OPTIMIZERS)
 
@@ -204,51 +224,38 @@ class Program:
             if is_right_for(runner.plan, sizes) and not has_outgrown(runner.plan, sizes):
                 return _placed(runner, sizes)
 
-        def search(plan_for: Planner) -> Plan:
-            planned = self.site.kept(plan_for(self.options.budget), plan_for)
+        weights = list(trained_among(args)) if self.returns else []
+        if weights:
+            install_patches(Need.OPTIMIZERS)
+        job = Job.of(weights)
+        goal, around = Goal(self.options.budget), Around(self.calls, self._has_added, _are_updated_in_backward(weights))
+        if self.options.budget is None:
+            inputs = sum(value.nbytes(sizes) for value in self.joint.graph.inputs)
+            beside = job.beside_the_graph(adds=self._has_added) + (self.callers.held if self.calls > 1 else 0)
+            goal = Goal(None, beside, inputs + job.during_the_update if job.has_update else 0)
+            if all(has_data(arg) for arg in args if isinstance(arg, Tensor)) and (free := free_bytes(self.device)):
+                around = around._replace(free=free - job.to_come)
+
+        def search(plan_for: Callable[[Goal], Plan]) -> Plan:
+            planned = self.site.kept(plan_for(goal), lambda budget: plan_for(Goal(budget)))
             self.site.note(planned, self.refusals)
             return planned
 
-        self._runners.append(self.new_runner(sizes, args, search))
+        self._runners.append(self.new_runner(sizes, args, around, search))
         return _placed(self._runners[-1], sizes)
 
-    def _plan(self, graph: Graph, budget: Any, footprint: Footprint | None) -> Plan:
-        spare = frozenset(graph.returned)
-        if self.returns and (cut := cut_of(graph)):
-            expected = {self.returns.with_tangent[position] for position in self._expected}
-            outputs = range(self.returns.users.start, self.returns.count)
-            spare = frozenset(cut.args[index] for index in outputs if index not in expected)
-            graph = specialised(graph, self._expected)
-
-        def search(budget: Any) -> Plan:
-            held = 0 if isinstance(budget, int) or self.calls == 1 else self.callers.held
-            among = surrounded(graph, Surroundings(self.calls, held, self._drops_gradients))
-            return self._for_one_call(_searched(among, self.options.within(budget), spare, footprint), footprint)
-
-        return with_arena(search(budget), budget, search, footprint) if self.options.arena else search(budget)
-
-    def _for_one_call(self, planned: Plan, footprint: Footprint | None) -> Plan:
-        """The search judged all the calls together. A step's ledger and its report add them up by themselves."""
-        if self.calls == 1:
-            return planned
-        one = partial(surrounded, surroundings=Surroundings(drops_gradients=self._drops_gradients))
-        graph = one(planned.graph)
-        unrewritten = one(planned.unrewritten) if planned.rewrites else graph
-        traced = planned.traced and one(planned.traced)
-        estimate = Model(planned.executor, planned.sizes, footprint, bounded=self.options.has_limit).estimate(graph)
-        before = Model(planned.executor, planned.sizes).estimate(unrewritten) if planned.rewrites else estimate
-        return replace(planned, graph=graph, estimate=estimate, unrewritten=unrewritten, before=before, traced=traced)
+    def _planning_at(self, sizes: Sizes) -> Planning:
+        """Only the latest is kept, since a frontier holds every candidate's graph."""
+        kept = self._planning
+        if kept is None or (kept.sizes, kept.expected) != (sizes, self._expected):
+            kept = self._planning = Planning(
+                self.joint.graph.but(sizes=sizes), self.returns, self._expected, self.options
+            )
+        return kept
 
 
-def _are_updated_in_backward(args: Sequence[Any]) -> bool:
-    weights = [arg for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]
+def _are_updated_in_backward(weights: Sequence[Tensor]) -> bool:
     return 2 * sum(each.numel() for each in weights if has_hooks_on_grad(each)) > sum(map(Tensor.numel, weights))
-
-
-def _searched(graph: Graph, options: Options, spare: frozenset[Value], footprint: Footprint | None) -> Plan:
-    search = partial(plan, graph, options, spare, footprint)
-    # Without data there is no footprint, so the plan is only a forecast.
-    return cached_plan(graph, options, spare, search) if footprint else search()
 
 
 def _placed(runner: Runner, sizes: Sizes) -> Runner:

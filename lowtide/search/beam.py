@@ -1,4 +1,4 @@
-"""One search: it runs the pipeline on a small beam of candidates, and lets the budget choose at the end."""
+"""One search: it runs the pipeline on a small beam of candidates, from one root."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from lowtide.cost.estimate import Estimate, Footprint, Model
+from lowtide.cost.estimate import Estimate, Model
 from lowtide.graph.intrinsics import CUT, Turn
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.layers.runs import EntangledError
@@ -23,25 +24,34 @@ from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Rewrite
 from lowtide.search.folding import Folding, has_no_loop_in_a_layer, is_one_chain, loops_only_outside_layers
 from lowtide.search.interpret import with_small_segments_interpreted
-from lowtide.search.objective import Objective
+from lowtide.search.pick import Goal, best_trade, has_wishes, pick
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
 from lowtide.search.tuning import Form, Setting, settings
 
 
 class Search:
-    """`explore` gives a pool of settings, and `finish` makes the best of them ready to run."""
+    """`explore` gives a pool of settings, none of which depends on a budget. `finalists` makes one ready to run.
 
-    def __init__(self, folding: Folding, context: Context, footprint: Footprint | None, bar: Progress) -> None:
+    It looks for plans within `slowdown` times the time of `baseline`, by default its own graph's. `rewrites` are those
+    that made its graph.
+    """
+
+    def __init__(
+        self,
+        folding: Folding,
+        context: Context,
+        slowdown: float,
+        baseline: Estimate | None = None,
+        rewrites: tuple[Rewrite, ...] = (),
+    ) -> None:
         graph, shorter = folding.original, folding.shorter
-        self.original, self.folding, self.context, self.bar = graph, folding, context, bar
+        self.original, self.folding, self.context, self.slowdown = graph, folding, context, slowdown
         self.options, self.model = context.options, context.model
-        self.traced = self.rewritten = shorter if is_one_chain(shorter) else graph
-        self.early: tuple[Rewrite, ...] = ()
-        self.has_branched = False
+        self.traced = shorter if is_one_chain(shorter) else graph
+        self.rewritten = self._candidate(self.traced, rewrites)  # with the early stages, once those have run
+        self.first = self._candidate(partitioned(self.traced, context), rewrites)
+        self.baseline = baseline or self.first.estimate
         self.forms: dict[Graph, Sequence[Form]] = {}
-        self.unrewritten = self.first = self._candidate(partitioned(self.traced, context))
-        self.objective = Objective(self.options.budget, self.unrewritten.estimate)
-        self.exact = Model(self.options.executor, graph.sizes, footprint, bounded=self.model.bounded)
         self.drafts: dict[Candidate, Candidate] = {}
         self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}
         self.before_folding: dict[Candidate, Candidate] = {}
@@ -49,33 +59,30 @@ class Search:
         self.sound: set[Op] = set()
         self.tried: set[tuple[Pass, Candidate]] = set()
 
-    def explore(self) -> list[Setting]:
-        self.bar.expect(len(BRANCHING))
-        start = self._start()
-        pool = self._settings(self._folded(start))
-        budget = self.options.budget
-        fits = isinstance(budget, int) and self.options.shard_size is None and pool[0].peak <= budget
-        fits = fits and self.finalists(pool[0])[0].peak <= budget  # type: ignore[operator]
-        is_tiny = (
-            budget is None
-            and self.options.shard_size is None
-            and pool[0].candidate.estimate.working < policy().tiny_bytes
-        )
-        self.has_branched = not (fits or is_tiny)
-        for stage in BRANCHING if self.has_branched else ():
-            pool = self._branch(stage, pool)
-        pool += self._as_traced(start)
-        return pool + self._in_between(pool, budget) if isinstance(budget, int) else pool
+    @cached_property
+    def start(self) -> list[Setting]:
+        """The settings of the graph before any branching stage."""
+        return [setting for root in self._roots() for setting in self._settings(self._folded(root))]
 
-    def _as_traced(self, start: Candidate) -> list[Setting]:
-        """The unrewritten graph stays a choice, in case an enabling stage's rise is never repaid."""
-        return self.as_traced() if start.estimate.peak > self.first.estimate.peak else []
+    def explore(self, bar: Progress) -> list[Setting]:
+        bar.expect(len(BRANCHING))
+        pool = self.start
+        for stage in BRANCHING:
+            pool = self._branch(stage, pool)
+            bar.advance(stage.rule)
+        return pool + self.fallback
+
+    @cached_property
+    def fallback(self) -> list[Setting]:
+        """The graph as traced stays a choice, in case an enabling stage's rise is never repaid."""
+        has_risen = min(self.drafts[each.candidate].estimate.peak for each in self.start) > self.first.estimate.peak
+        return self.as_traced() if has_risen else []
 
     def as_traced(self) -> list[Setting]:
         return self._settings(self._folded(self.first)) if self.options.shard_size is None else []
 
-    def finish(self, pool: list[Setting]) -> Candidate:
-        best = self._finished(self._final(pool))
+    def finished(self, chosen: Setting, exact: Model) -> Candidate:
+        best = self._retuned(chosen.candidate, chosen, exact)
         validate(best.graph, self.original)
         return best
 
@@ -86,76 +93,45 @@ class Search:
         """What this search assumed of the sizes, beyond what its context's scope knows."""
         return []
 
-    def _finished(self, chosen: Setting) -> Candidate:
-        return self._retuned(chosen.candidate, chosen, self.exact)
+    def leanest(self, pool: Sequence[Setting]) -> Setting:
+        """Time only keeps it from a last halving of the shard that gains a few bytes."""
+        return best_trade(pool, self.baseline, policy().lean_exchange_rate, self.slowdown)
 
-    def _in_between(self, pool: list[Setting], budget: int) -> list[Setting]:
-        """Bisect for the least share of a proposal that still meets the budget."""
-        fitting = [each for each in pool if each.peak <= budget and self.drafts[each.candidate] in self.divisible]
-        if not fitting:
+    def in_between(self, whole: Setting, limit: int) -> list[Setting]:
+        """Bisect for the least share of the proposal behind `whole` that still keeps to `limit`."""
+        if (divisible := self.divisible.get(self.drafts[whole.candidate])) is None:
             return []
-        whole = self.objective.best(fitting).candidate
-        partly, parent = self.divisible[self.drafts[whole]]
-        lowest = min(each.peak for each in fitting if each.candidate is whole)
+        (partly, parent), lowest = divisible, whole.peak
         found: list[Setting] = []
         low, high = 0.0, 1.0
         for _ in range(policy().bisections):
             share = (low + high) / 2
             tried = self._settings(self._applied(partly(share), parent))
             # A smaller share with a lower peak is passed over, or a higher budget could end below a lower one.
-            if lowest <= (peak := min(each.peak for each in tried)) <= budget:
-                found, lowest, high = found + tried, peak, share
+            if fitting := [each for each in tried if lowest <= each.peak <= limit]:
+                found, lowest, high = found + fitting, min(each.peak for each in fitting), share
             else:
                 low = share
         return found
 
-    def _final(self, pool: list[Setting]) -> Setting:
-        """Compiled code may need more than its estimate. Then a byte budget moves on to the next best candidate."""
-        budget, checked = self.options.budget, []
-        while True:
-            chosen = self.objective.best(pool)
-            checked += self.finalists(chosen)
-            pool = [setting for setting in pool if setting.candidate is not chosen.candidate]
-            best = self.objective.best(checked)
-            if self._has_lost(best):
-                return min(best, *self.finalists(self.as_traced()[0]), key=lambda each: each.peak)
-            if not isinstance(budget, int) or best.peak <= budget or chosen.peak > budget or not pool:
-                return best
-
-    def _has_lost(self, best: Setting) -> bool:
-        """Whether its compiled code needs more than the graph was predicted to need before any rewrite."""
-        can_go_back = self.first is self.unrewritten and self.options.shard_size is None
-        return (
-            can_go_back
-            and bool(best.candidate.rewrites)
-            and best.peak > policy().clearly_more * self.first.estimate.peak
-        )
-
-    def finalists(self, setting: Setting) -> list[Setting]:
-        """The settings of a candidate as it will run."""
+    def finalists(self, setting: Setting, exact: Model, limits: Sequence[int]) -> list[Setting]:
+        """The settings of a candidate as it will run, by the `exact` model. `limits` are those of a byte budget."""
         candidate = self._retuned(setting.candidate, setting, self.model)
         graph = candidate.graph
         if self.options.executor == "inductor":
             graph = with_small_segments_interpreted(graph, candidate.estimate, self.model)
         flat = self._written_out(graph)
-        candidate = Candidate(flat, self.exact.estimate(flat), candidate.rewrites)
+        candidate = Candidate(flat, exact.estimate(flat), candidate.rewrites)
         if flat is not graph:
             self._check_composed_peak(graph, candidate)
-        return self._overlapped_settings(candidate)
-
-    def _overlapped_settings(self, candidate: Candidate) -> list[Setting]:
-        """Transfers overlap the work around them, unless a byte budget has no room for the tensors that then wait."""
-        graph = with_transfers_overlapped(candidate.graph, candidate.estimate, self.options.executor)
-        if graph is not candidate.graph:
-            overlapped = Candidate(graph, self.exact.estimate(graph), candidate.rewrites)
-            found = settings(overlapped, self.exact, self.options.shard_size, self.forms)
-            if self.has_room_for(found):
+        # Transfers overlap the work around them, unless a byte budget has no room for the tensors that then wait.
+        graph = with_transfers_overlapped(flat, candidate.estimate, self.options.executor)
+        if graph is not flat:
+            overlapped = Candidate(graph, exact.estimate(graph), candidate.rewrites)
+            found = settings(overlapped, exact, self.options.shard_size, self.forms)
+            if not limits or any(each.peak <= limits[0] for each in found):
                 return found
-        return settings(candidate, self.exact, self.options.shard_size, self.forms)
-
-    def has_room_for(self, found: Sequence[Setting]) -> bool:
-        budget = self.options.budget
-        return not isinstance(budget, int) or any(each.peak <= budget for each in found)
+        return settings(candidate, exact, self.options.shard_size, self.forms)
 
     def _written_out(self, graph: Graph) -> Graph:
         if not graph.stacks:
@@ -182,21 +158,18 @@ class Search:
         self.before_folding[shorter] = candidate
         return shorter
 
-    def _start(self) -> Candidate:
+    def _roots(self) -> list[Candidate]:
         """The local rewrites come before the division into forward and backward, which copies what they match."""
-        plain = rewritten = self._candidate(self.traced, self.early)
-        self.bar.expect(len(EARLY))
-        for stage in EARLY:
-            rewritten = self._improve(stage, rewritten)
-            self.bar.advance(stage.rule)
-        if rewritten is plain:
-            return self.first
-        self.rewritten, self.early = rewritten.graph, rewritten.rewrites
-        start = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
-        rise = max(0, rewritten.estimate.peak - plain.estimate.peak)  # an enabling stage's
-        if start.estimate.peak > self.first.estimate.peak + rise:
-            return self.first
-        return start
+        plain, roots = self.rewritten, []
+        for rewritten in self._through(EARLY, plain):
+            root = self.first
+            if rewritten is not plain:
+                self.rewritten = rewritten
+                divided = self._candidate(partitioned(rewritten.graph, self.context), rewritten.rewrites)
+                rise = max(0, rewritten.estimate.peak - plain.estimate.peak)  # an enabling stage's
+                root = divided if divided.estimate.peak <= self.first.estimate.peak + rise else root
+            roots.append(root)
+        return list(dict.fromkeys(roots))
 
     def _branch(self, stage: Stage, pool: list[Setting]) -> list[Setting]:
         """Add the stage's proposals for the most promising candidates."""
@@ -206,7 +179,6 @@ class Search:
                 self.tried.add((stage.propose, parent))
                 rungs = map(self._settings, self._drafts(stage, parent))
                 added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
-        self.bar.advance(stage.rule)
         return added if added and stage.forced else pool + added
 
     def _drafts(self, stage: Stage, parent: Candidate) -> Iterator[Candidate]:
@@ -225,46 +197,59 @@ class Search:
         for rung in rungs:
             yield rung
             peak, seconds = min(each.peak for each in rung), min(each.seconds for each in rung)
-            if peak > policy().clearly_more * lowest or seconds > self.objective.most_seconds:
+            if peak > policy().clearly_more * lowest or seconds > self.slowdown * self.baseline.seconds:
                 return
             lowest = min(lowest, peak)
 
     def _beam(self, stage: Stage, pool: list[Setting]) -> list[Candidate]:
-        # Under a byte budget the beam ignores its value, so that a lower budget never ends at a higher peak.
-        usual = replace(self.objective, budget=None)
-        best = [usual.best(pool), self.objective.leanest(pool)]
-        # In a folded graph one slow sharding of the body can halve the peak, where two quick rewrites would too.
-        best += [usual.timely(pool)] * bool(best[0].candidate.graph.stacks)
+        """The parents for a stage, which are spread along the frontier so far."""
+        quick = partial(
+            best_trade, unrewritten=self.baseline, rate=policy().quick_exchange_rate, slowdown=policy().quick_slowdown
+        )
+        best = [quick(pool), self.leanest(pool)]
+        # In a folded graph each rewrite of the body is a long stride, so the middle of the frontier is far from both.
+        if best[0].candidate.graph.stacks:
+            best.append(pick(pool, Goal(), self.baseline))
         # Sharding only the head gains little while the layers' activations hide it, and much once they are recomputed.
         if stage.ladder and (head_only := [each for each in pool if loops_only_outside_layers(each.candidate.graph)]):
-            best.append(usual.timely(head_only))
+            best.append(quick(head_only))
         # The same holds for the parts of a layer, which gain little unless the whole layer is recomputed.
         if stage.rule == "parts" and (plain := [each for each in pool if has_no_loop_in_a_layer(each.candidate.graph)]):
-            best = [self.objective.leanest(plain), min(plain, key=lambda each: (_saved(each.candidate), each.peak))]
+            best = [self.leanest(plain), min(plain, key=lambda each: (_saved(each.candidate), each.peak))]
         picks = {self.drafts[setting.candidate]: setting for setting in best}
         return [self._retuned(draft, setting, self.model) for draft, setting in picks.items()]
 
     def _settings(self, draft: Candidate) -> list[Setting]:
-        """A draft is judged as it would run, after the late stages. Those write in place, so drafts go without."""
-        finished = draft
-        for stage in self.late_stages():
-            finished = self._improve(stage, finished)
-        self.drafts[finished] = draft
-        return settings(finished, self.model, self.options.shard_size, self.forms)
+        """Score a candidate after the late stages, but keep searching from the draft, which has no writes in place."""
+        found = []
+        for finished in self._through(self.late_stages(), draft):
+            self.drafts[finished] = draft
+            found += settings(finished, self.model, self.options.shard_size, self.forms)
+        return found
 
-    def _improve(self, stage: Stage, candidate: Candidate) -> Candidate:
-        """Take the stage's first proposal that raises neither the peak nor the time."""
-        old = candidate.estimate
+    def _through(self, stages: Sequence[Stage], candidate: Candidate) -> list[Candidate]:
+        """The candidate with each stage's free rewrites, and if that differs, with those that cost time as well."""
+        free = lean = candidate
+        for stage in stages:
+            if lean is free:
+                free, lean = self._improved(stage, free)
+            else:
+                free, lean = self._improved(stage, free)[0], self._improved(stage, lean)[1]
+        return list(dict.fromkeys([free, lean]))
+
+    def _improved(self, stage: Stage, candidate: Candidate) -> tuple[Candidate, Candidate]:
+        """With the stage's first proposal that is free, and with its first that is free or lowers the peak."""
+        old, trade = candidate.estimate, None
         for proposed in self._proposals(stage, candidate):
             new = proposed.estimate
+            most = old.peak + (policy().advance * old.working if stage.enabling else 0)
             is_timely = stage.enabling or new.seconds <= old.seconds * policy().free_slowdown
-            most = old.peak + stage.enabling * policy().advance * old.working
-            if stage.required or (new.peak <= most and (is_timely or self._pays(new, old))):
-                return proposed
-        return candidate
-
-    def _pays(self, new: Estimate, old: Estimate) -> bool:
-        return Objective("min" if self.options.budget else None, old).best([old, new]) is new
+            if stage.required or (new.peak <= most and is_timely):
+                return proposed, trade or proposed
+            pays = (1 + policy().tie) * new.working < old.working and new.seconds <= self.slowdown * old.seconds
+            if trade is None and (pays or (has_wishes() and new.peak <= old.peak)):
+                trade = proposed
+        return candidate, trade or candidate
 
     def _proposals(self, stage: Stage, candidate: Candidate) -> Iterator[Candidate]:
         if stage.applies(self.options):
@@ -293,15 +278,6 @@ class Search:
             main = max(shards, key=lambda each: each.saved)
             rewrites[rewrites.index(main)] = replace(main, saved=main.saved + candidate.estimate.peak - estimate.peak)
         return Candidate(graph, estimate, tuple(rewrites))
-
-
-class Restructuring(Search):
-    """The search on a program whose form has been changed. Its plans are judged against the one that was `traced`."""
-
-    def __init__(self, folding: Folding, traced: Search, rewrites: tuple[Rewrite, ...]) -> None:
-        super().__init__(folding, traced.context, traced.exact.footprint, traced.bar)
-        self.early, self.first = rewrites, replace(self.first, rewrites=rewrites)
-        self.unrewritten, self.objective = traced.unrewritten, traced.objective
 
 
 def _saved(candidate: Candidate) -> int:

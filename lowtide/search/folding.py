@@ -11,7 +11,6 @@ from lowtide.graph.kinds import is_heavy
 from lowtide.graph.layers.fold import folded
 from lowtide.graph.layers.ports import Leave
 from lowtide.graph.layers.runs import Run, runs_of
-from lowtide.options import Options
 from lowtide.policy import policy
 
 
@@ -36,19 +35,19 @@ class Folding:
         return self._sources[graph.stacks]
 
 
-Folder = Callable[[Graph, Options], list[Folding]]
+Folder = Callable[[Graph], list[Folding]]
 
 
-def unfolded_only(graph: Graph, _: Options) -> list[Folding]:
+def unfolded_only(graph: Graph) -> list[Folding]:
     return [Folding(graph, None)]
 
 
-def foldings(graph: Graph, options: Options) -> list[Folding]:
-    """The foldings to search. Under a budget, that includes one whose body joins neighbouring layers.
+def foldings(graph: Graph) -> list[Folding]:
+    """The foldings to search. They include one whose body joins neighbouring layers.
 
     Joined layers save fewer inputs, but are recomputed together. That loses if the gradients outweigh the inputs.
     """
-    ratios = [policy().inputs_per_layer] + [policy().inputs_per_layer_in_budget] * (options.budget is not None)
+    ratios = policy().inputs_per_layer
     found = (Folding(graph, ratio) for ratio in ratios)
     return list({tuple(stack.count for stack in each.shorter.stacks): each for each in found}.values())
 

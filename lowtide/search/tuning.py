@@ -10,10 +10,12 @@ from typing import NamedTuple
 from lowtide.cost.estimate import Model
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import is_product
 from lowtide.graph.layers.runs import copies
 from lowtide.graph.sizes import evaluate
 from lowtide.policy import policy
 from lowtide.proposals import Candidate
+from lowtide.target.kernels import THIN_ROWS
 
 
 class Form(NamedTuple):
@@ -46,11 +48,18 @@ class Setting:
         return self.peak - self.candidate.estimate.held
 
     @property
-    def effort(self) -> int:
-        inner = sum(each.form.plan.effort for each in self.choices.values() if each.form)
-        return (
-            self.candidate.estimate.effort + inner + any(each.rule == "recompute" for each in self.candidate.rewrites)
-        )
+    def rules(self) -> set[str]:
+        return {rewrite.rule for rewrite in self.candidate.rewrites}
+
+    @property
+    def is_in_parts(self) -> bool:
+        """Whether the batch's parts are outside the layers."""
+        return any(choice.form for choice in self.choices.values())
+
+    @cached_property
+    def compilations(self) -> int:
+        inner = sum(each.form.plan.compilations for each in self.choices.values() if each.form)
+        return self.candidate.estimate.compilations + inner + ("recompute" in self.rules)
 
     @cached_property
     def graph(self) -> Graph:
@@ -112,7 +121,13 @@ def row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
     rows = {size if size < tile else -(-size // tile) * tile for size in exact}
     # Generated code for a single row is a compilation of its own, so no shard should have just one.
     rows = {size + (tile if size >= tile else 1) * (extent % size == 1) for size in rows if size > 1}
+    if not loop.is_batch and _has_matmul_of_its_rows(loop):  # a thinner one would round more than eager's
+        rows = {size for size in rows if size >= THIN_ROWS} or rows
     rows |= {1} if loop.is_batch or not rows else set()
     if most_rows is None:
         return rows
     return {most_rows, *(size for size in rows if size < most_rows)} if isinstance(loop.extent, int) else {most_rows}
+
+
+def _has_matmul_of_its_rows(loop: Loop) -> bool:
+    return any(is_product(op) and loop.symbol in op.result.shape[-2:] for op in loop.body.ops)

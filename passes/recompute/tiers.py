@@ -28,8 +28,9 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         return
     estimate = candidate.estimate
     graph, boundary = with_boundary(candidate.graph, context.model)
-    peak = estimate.peak / surroundings_of(graph).calls  # each call's share
-    saved, worthwhile = _saved(graph, boundary, set()), policy().recompute_worthwhile * peak
+    calls = surroundings_of(graph).calls
+    peak, worthwhile = estimate.peak / calls, policy().worthwhile * estimate.working / calls  # each call's share
+    saved = _saved(graph, boundary, set())
     times, anchored = _seconds_to_repeat(graph, boundary, context.model), anchors(graph, boundary)
     earlier: set[Op] = set()
     for rate in policy().recompute_rates:

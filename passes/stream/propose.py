@@ -26,7 +26,7 @@ def stream(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         for lifetime in live:
             if (term := terms.of(lifetime.value)) in held:
                 held[term] += lifetime.nbytes
-        if len(held) < 2 or sum(held.values()) - max(held.values()) < policy().stream_worthwhile * estimate.peak:
+        if len(held) < 2 or sum(held.values()) - max(held.values()) < policy().worthwhile * estimate.working:
             continue
         freed, deferred = _without_waiting(terms, ends, context)
         waiting = {freed.graph.root(x) for op in _blocked(freed) for x in op.operands if freed.of(x) in freed.members}

@@ -36,7 +36,7 @@ def shard(candidate: Candidate, context: Context) -> Iterator[Proposal]:
     # Each kind in a folded body can be sharded, and must not crowd out the head. Such a graph is quick to search.
     fruitful, most = 0, policy().kinds_tried if candidate.graph.stacks else policy().kinds_proposed
     for numel, nbytes in kinds.most_common(policy().kinds_tried):
-        if nbytes >= policy().shard_worthwhile * estimate.peak and fruitful < most:
+        if nbytes >= policy().worthwhile * estimate.working and fruitful < most:
             kind = [value for value in live if value.numel == numel and can_seed(candidate.graph, value)]
             proposals = list(_proposals(candidate, kind, context))
             fruitful += bool(proposals)
@@ -79,8 +79,7 @@ def _proposals(
 ) -> Iterator[Proposal]:
     graph, peak = candidate.graph, candidate.estimate.peak
     seed = _unsliced(graph, kind[0])
-    # Splitting along a second axis takes more loops. Try it only under a budget, or to avoid a float32 accumulator.
-    thorough = not forced and (context.options.budget is not None or any(map(is_low_precision, graph.inputs)))
+    thorough = not forced
     attempts: list[Attempt] = []
     largest_input = max(map(graph.nbytes, graph.inputs), default=0)
     is_notable = forced or graph.nbytes(seed) > policy().shard_notable * peak
@@ -94,7 +93,7 @@ def _proposals(
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(bytes_in_all_layers(graph, value) for value in kind if attempt.dissolves(value))
-        pays = freed >= policy().shard_worthwhile * peak and not attempt.repeats_too_much
+        pays = freed >= policy().worthwhile * candidate.estimate.working and not attempt.repeats_too_much
         if attempt.phases and (freed > 0 if forced else pays):
             yield from _variants(attempt, seed, peak, context)
             if is_notable and attempt is attempts[0] and (wider := widened(attempt, seed, context)):
@@ -124,8 +123,6 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
     ):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
         yield from _accumulators(fused, seed, peak, context, [deferred])
-        if context.options.budget is None:
-            return
     yield from _accumulators(attempt, seed, peak, context, [])
 
 
@@ -146,9 +143,9 @@ def _accumulators(
     widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > burden]
     if len(widened) == 1:
         (product,), half = widened, rows_that_fit(region, widened[0])
-        # Under a budget, also leave every row to the second loop. With very many shards, that is quicker than reading
+        # Also leave every row to the second loop. With very many shards, that is quicker than reading
         # and writing the float32 sums for each.
-        for early in {half} if context.options.budget is None else sorted({half, 0}):
+        for early in sorted({half, 0}):
             if graph := with_gradient_by_columns(region, product, early, context):
                 made = f"{'half of ' * bool(early)}{product.result.describe(graph.sizes)}"
                 columns = Rewrite("shard", f"a second loop makes {made} in blocks of rows", product.origin.source)
