@@ -43,6 +43,12 @@ def replacing_nodes(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if "lowtide_replaces" in node.meta]
 
 
+def has_transform(module: GraphModule) -> bool:
+    """Whether it enters `vmap`, `grad` or forward-mode differentiation, whose levels outlast a failed run."""
+    names = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    return any(name.endswith(("_increment_nesting", "_enter_dual_level")) for name in names)
+
+
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors, real or fake, that share their memory."""
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)

@@ -16,7 +16,7 @@ from lowtide.compat.aot import with_lifted
 from lowtide.compat.caches import is_checkpoint
 from lowtide.compat.dataless import in_new_fake_mode
 from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
-from lowtide.compat.dynamo_graphs import replacing_nodes
+from lowtide.compat.dynamo_graphs import ENTER_AUTOCAST, EXIT_AUTOCAST, has_transform, replacing_nodes
 from lowtide.compat.functions import is_custom_function
 from lowtide.compat.symbolic import expression_of, undisturbed
 from lowtide.graph.sizes import Sizes, concrete, evaluate
@@ -58,6 +58,8 @@ class InEager:
 
     def need(self, sizes: Sizes) -> EagerNeed | None:
         """It runs on fake tensors, whose bytes are counted. None if it cannot run without data."""
+        if has_transform(self.module):  # transforms are switched off while lowtide plans
+            return None
         examples = [node.meta.get("example_value") for node in self.module.graph.find_nodes(op="placeholder")]
         try:
             with undisturbed(), in_new_fake_mode(), torch.autograd.set_multithreading_enabled(False):
@@ -98,6 +100,15 @@ class _AsWritten(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, changes: Changes, has_data: bool) -> None:
         super().__init__(module)
         self.changes, self.has_data, self.extra_traceback = changes, has_data, False
+        self._open_casts: list[Any] = []
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run(*args, **kwargs)
+        except BaseException:
+            for cast in reversed(self._open_casts):  # an open one would keep its casts of the weights for ever
+                EXIT_AUTOCAST(cast)
+            raise
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
@@ -110,7 +121,12 @@ class _AsWritten(fx.Interpreter):
             return checkpoint(body, *args[1:], use_reentrant=False, preserve_rng_state=self.has_data)
         if is_custom_function(target):
             return _Custom.apply(*args[:2], kwargs, *args[2:])
-        return super().call_function(target, args, kwargs)
+        result = super().call_function(target, args, kwargs)
+        if target is ENTER_AUTOCAST:
+            self._open_casts.append(result)
+        elif target is EXIT_AUTOCAST:
+            self._open_casts.remove(args[0])
+        return result
 
 
 def _run_body(module: fx.GraphModule, has_data: bool, *args: Any) -> Any:
