@@ -16,9 +16,11 @@ from typing import Any
 class Policy:
     # --- Picking. An exchange rate is the percent of the job's peak that each 1% of time must buy.
     exchange_rate: float = 0.8
-    # The most time, relative to the unrewritten graph's: by default, which admits recomputing every layer, and under
-    # "min".
-    default_slowdown: float = 1.35
+    # Past this many times the unrewritten graph's time, which admits recomputing every layer, the rate is that much
+    # higher. A limit there would give up a tenfold saving for the last percent of time.
+    usual_slowdown: float = 1.35
+    overtime_rate: float = 10
+    # The most time by default, and under "min".
     min_slowdown: float = 1.5
     # Plans that differ by less than this share are as good as each other, and the one with less to compile is taken.
     tie: float = 0.01

@@ -53,7 +53,7 @@ def pick(points: Sequence[P], goal: Goal, unrewritten: Point) -> P:
     """For a byte budget that no point meets, the one with the lowest peak."""
     points = front(points)
     if goal.budget is None:
-        return best_trade(points, unrewritten, policy().exchange_rate, policy().default_slowdown, goal)
+        return best_trade(points, unrewritten, policy().exchange_rate, policy().min_slowdown, goal)
     if goal.budget == "min":
         return min(_timely(points, unrewritten, policy().min_slowdown), key=lambda point: point.peak)
     lean = best_trade(points, unrewritten, policy().lean_exchange_rate, math.inf)
@@ -65,11 +65,17 @@ def pick(points: Sequence[P], goal: Goal, unrewritten: Point) -> P:
 
 
 def best_trade(points: Sequence[P], unrewritten: Point, rate: float, slowdown: float, goal: Goal | None = None) -> P:
-    """Each 1% of time must buy `rate` percent of the job's peak. Compile time only breaks ties."""
-    costs = {
-        point: math.log((goal or Goal()).peak_of(point) + 1) + rate * math.log(point.seconds)
-        for point in _timely(_preferred(points), unrewritten, slowdown)
-    }
+    """Each 1% of time must buy `rate` percent of the peak. Compile time only breaks ties.
+
+    With the default's `goal`, the peak is the job's, and time costs more past the usual slowdown.
+    """
+
+    def cost(point: P) -> float:
+        overtime = max(1, point.seconds / unrewritten.seconds / policy().usual_slowdown) if goal else 1
+        time = rate * math.log(point.seconds) + policy().overtime_rate * math.log(overtime)
+        return math.log((goal.peak_of(point) if goal else point.peak) + 1) + time
+
+    costs = {point: cost(point) for point in _timely(_preferred(points), unrewritten, slowdown)}
     least = min(costs.values())
     tied = (point for point, cost in costs.items() if cost <= least + policy().tie)
     return min(tied, key=lambda point: (point.compilations, costs[point]))
