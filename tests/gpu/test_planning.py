@@ -60,7 +60,7 @@ def test_the_choice_without_a_card_is_an_h100s():
         assert kernel_of_an_h100(*call, key_heads != 4) == SDPBackend(choice), call[0].shape
 
 
-def test_auto_fits_a_share_of_the_card_and_plans_again_for_the_optimizers_state():
+def test_auto_fits_a_share_of_the_card_and_leaves_room_for_the_optimizers_state():
     """The weights take 128 MiB, and the logits 2 GiB."""
     head, x = nn.Linear(1024, 32768, bias=False, device="cuda"), torch.randn(16384, 1024, device="cuda")
     optimizer = torch.optim.Adam(head.parameters(), fused=True)
@@ -78,7 +78,7 @@ def test_auto_fits_a_share_of_the_card_and_plans_again_for_the_optimizers_state(
             optimizer.zero_grad()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert peaks[0] > peaks[1] == peaks[2]
+    assert peaks[0] == peaks[1] == peaks[2] <= allowed - 2 * head.weight.nbytes
 
 
 def test_auto_is_the_cards_memory_when_the_largest_input_is_on_the_host():
