@@ -25,7 +25,19 @@ def gpu_with_much_to_do(monkeypatch):
     free = dict.fromkeys(["launch", "generated_launch", "entry", "scalar", "turn", "slicing", "shortest_kernel"], 0)
     slow = replace(machines.machine_of(H100), **free, bfloat16_flops=1e11, thin=0, processors=1)
     monkeypatch.setattr(machines, "machine_of", lambda *_: slow)
-    with planning_for(Target(H100)), preferring(lambda setting: "short_sums" in setting.rules):
+    with planning_for(Target(H100)), preferring(lambda x: "short_sums" in x.rules):
+        yield
+
+
+@pytest.fixture
+def in_one_loop():
+    """A leaner plan has more loops, and sums nothing over shards."""
+
+    def is_wanted(setting):
+        details = " ".join(each.detail for each in setting.candidate.rewrites)
+        return "along dimension 0, in 1 loop" in details and "second loop" not in details
+
+    with preferring(is_wanted):
         yield
 
 
@@ -58,6 +70,7 @@ def test_a_few_shards_sum_a_weights_gradient_in_16_bits():
     assert [loop.shards for loop in report.loops] == [8]
 
 
+@pytest.mark.usefixtures("in_one_loop")
 def test_by_default_no_sum_is_kept_in_16_bits():
     assert type_of_the_weights_sum(assert_same_as_eager(Head(), *batch(), executor="aten")) is torch.float32
 
@@ -74,6 +87,7 @@ def test_a_longer_batch_gets_longer_shards_and_no_more_of_them():
     assert [loop.shards for loop in lowtide.explain(model, *long).loops] == [8]
 
 
+@pytest.mark.usefixtures("in_one_loop")
 def test_torchs_own_switch_keeps_the_sum_in_float32():
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     try:
@@ -105,6 +119,7 @@ def test_the_gradient_of_a_float32_weight_is_summed_in_float32():
 
 
 @pytest.mark.parametrize("options", [{"shard_size": 100}, {"disable": ["short_sums"]}], ids=str)
+@pytest.mark.usefixtures("in_one_loop")
 def test_an_option_keeps_the_sum_in_float32(options):
     report = assert_same_as_eager(Head(), *batch(), executor="aten", short_sums=True, **options)
     assert type_of_the_weights_sum(report) is torch.float32

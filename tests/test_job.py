@@ -64,7 +64,7 @@ def test_the_default_takes_any_time_to_fit_the_device(monkeypatch):
     def report(free):
         monkeypatch.setattr(program, "free_bytes", lambda device: free)
         model = lowtide.apply_passes(Deep(), executor="aten", strict=True, disable=["parts", "shard"])
-        with changed_policy(default_slowdown=1):
+        with changed_policy(min_slowdown=1):
             return lowtide.explain(model, torch.randn(2048, 256))
 
     ample = report(1 << 40)
