@@ -44,7 +44,7 @@ def from_a_head(values, layout, *, lazy):
 
 def can_come_from_a_head(values):
     is_dense = isinstance(values, torch.Tensor) and values.layout is torch.strided and values.is_floating_point()
-    return is_dense and 0 < values.ndim < 10 and values.numel() and values.isfinite().all()
+    return is_dense and 0 < values.ndim < 10 and 0 < values.numel() < 1 << 16 and values.isfinite().all()
 
 
 def tensors_in(tree):

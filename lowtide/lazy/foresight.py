@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
-from lowtide.compat.schemas import traits_of
+from lowtide.compat.schemas import argument_names, traits_of
 from lowtide.graph.ops import Kind, info_of
 from lowtide.lazy.rules import Unrecordable
 
@@ -37,7 +37,8 @@ def foreseen(op: OpOverload, args: Any, kwargs: Mapping[str, Any], device: torch
     """The result of `op` on `device`, as meta tensors. `args` and `kwargs` have meta tensors too."""
     name, is_pointwise = op.overloadpacket.__name__, info_of(op).kind is Kind.POINTWISE
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if is_pointwise and traits_of(op).written and not all(_expands_to(x, args[0]) for x in operands):
+    is_elementwise_write = traits_of(op).written and {"dim", "indices"}.isdisjoint(argument_names(op))
+    if is_elementwise_write and not all(_expands_to(x, args[0]) for x in operands):
         raise Unrecordable(name)
     result = on_meta_tensors(op, args, kwargs)
     # Zero is a valid index, and one a valid divisor.
@@ -46,8 +47,8 @@ def foreseen(op: OpOverload, args: Any, kwargs: Mapping[str, Any], device: torch
     try:
         tiny = op(*tiny_args, **tiny_kwargs)
     except Exception as error:
-        # Other ops take sizes and positions, which the tiny operands do not have.
-        if is_pointwise or isinstance(error, NotImplementedError):
+        # Other ops take sizes and positions, which the tiny operands do not have. Few of them take every type.
+        if is_pointwise or isinstance(error, NotImplementedError) or not operands[0].is_floating_point():
             raise Unrecordable(name) from None
         return result
     return tree_map(_in_the_order_of, result, tiny)

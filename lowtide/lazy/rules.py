@@ -95,6 +95,12 @@ def may_raise(op: OpOverload, args: Any, kwargs: Mapping[str, Any], results: Seq
         return True
     named = named_arguments(op, tuple(args), dict(kwargs))
     shape = args[0].shape if isinstance(args[0], Tensor) else ()
+    if shape and {"source", "dim", "index"} <= named.keys():
+        # The meta kernels of `index_add` and its kin accept a source of any shape.
+        wanted = list(shape)
+        wanted[named["dim"]] = named["index"].numel()
+        if list(named["source"].shape) != wanted:
+            return True
     if isinstance(named.get("index"), Tensor):
         return not shape or not _is_within(named["index"], 0, shape[named["dim"]])
     pairs = zip(named.get("indices", ()), shape, strict=False)
