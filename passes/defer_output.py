@@ -24,14 +24,14 @@ from lowtide.remarks import Edit
 
 
 def defer_output(candidate: Candidate, context: Context) -> Iterator[Proposal]:
-    graph, sites = candidate.graph, []
+    graph, sites, copies = candidate.graph, [], dict[Value, Value]()
     # However small a share of this graph's peak an output is, it may be most of what the other rewrites leave.
     smallest = 1 if context.options.shard_size else policy().on_demand_bytes
     for base in dict.fromkeys(map(graph.base, _outputs(graph))):
         if base.numel == 1 or graph.nbytes(base) < smallest:
             continue
         if recipe := _recipe(graph, base, context):
-            graph = _deferred(graph, base, recipe, context)
+            graph = _deferred(graph, base, recipe, copies, context)
             sites.append((f"{base.describe(graph.sizes)} is computed only if it is read", base.origin))
     if sites:
         yield Proposal(graph, [summary("defer_output", sites)])
@@ -77,13 +77,17 @@ def _explain(graph: Graph, base: Value, kept: list[Value], context: Context) -> 
         context.refuse("defer_output", reason, base.origin, Edit("return only the loss"))
 
 
-def _deferred(graph: Graph, base: Value, recipe: list[Op], context: Context) -> Graph:
+def _deferred(graph: Graph, base: Value, recipe: list[Op], copies: dict[Value, Value], context: Context) -> Graph:
+    """`copies` are shared by all outputs, such as a list's, which all hold the head's weight."""
     inside = {value for op in recipe for value in op.values}
     operands = tuple(dict.fromkeys(value for op in recipe for value in op.operands if value not in inside))
     outputs, cut = _outputs(graph), cut_of(graph)
     seen_by_user = {*graph.inputs, *map(graph.root, outputs)}
     builder = context.builder(base.origin)
-    held = tuple(builder.trace(torch.clone, x) if graph.root(x) in seen_by_user else x for x in operands)
+    reachable = [x for x in operands if graph.root(x) in seen_by_user]
+    own = {x: copies.get(x) or builder.trace(torch.clone, x) for x in reachable}
+    copies |= {x: copy for x, copy in own.items() if graph.root(x) not in graph.written}
+    held = tuple(own.get(x, x) for x in operands)
     renamed = {base: base.like()}
     body = Graph(operands, tuple(recipe), (base,), graph.sizes)
     made = [op.but(interpreted=True) for op in builder.ops]  # Inductor might drop the copies

@@ -54,7 +54,7 @@ from lowtide.runtime.as_written import unless_leaner
 from lowtide.runtime.autograd import Differentiable
 from lowtide.runtime.eager import InEager, op_by_op
 from lowtide.runtime.program import Program
-from lowtide.runtime.repeat import Recipe
+from lowtide.runtime.recipe import Recipe
 from lowtide.search.preflight import check_traced_ops
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,8 +26,10 @@ from lowtide.compat.unwrapping import Plain
 from lowtide.graph.intrinsics import cut_of, eager_reads_of
 from lowtide.passes.backward.deliveries import order_of_arrival
 from lowtide.runtime.arrivals import Arrivals, are_awaited, baton, chained
+from lowtide.runtime.lists import Listing
 from lowtide.runtime.program import Program
-from lowtide.runtime.repeat import Recipe, Repeat
+from lowtide.runtime.recipe import Recipe
+from lowtide.runtime.repeat import Repeat
 from lowtide.runtime.saved import Saved
 from lowtide.runtime.taps import tapped
 
@@ -45,6 +48,12 @@ class Differentiable:
         reads = cut and eager_reads_of(cut)
         assert reads
         self.saved_inputs, self.saved_outputs = self.parts.wrappers_of([*reads.inputs, *reads.indirect], reads.outputs)
+        allowed, limited = program.options.allows("stream"), program.options.has_limit
+        self._listing = Listing(recipe, is_allowed=allowed, has_limit=limited, has_break=program.has_break)
+
+    @cached_property
+    def without_backward(self) -> Program:
+        return self.program.without_backward()
 
     def __call__(self, args: list[Any]) -> tuple[Any, ...]:
         trained = [args[index] for index in self.trained]
@@ -55,12 +64,13 @@ class Differentiable:
         """`wrapper` is AOTAutograd's around this object. It writes to the inputs, and takes the views among outputs."""
         inputs = [*self.recipe.in_eager.lifted, *args]
         with torch.enable_grad():
-            repeat = Repeat(self.recipe, inputs)
+            repeat = Repeat(self._listing, inputs)
         token = _repeat.set(repeat)
         try:
             outputs = wrapper(*args)
         finally:
             _repeat.reset(token)
+        repeat.call.after_forward()
         if len(self.recipe.parents) < 2:
             return outputs
         # The graph may have switched gradients off, and a lazy output would take a look at its history for a user's.
@@ -79,19 +89,20 @@ class Lowtide(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, graph: Differentiable, chain: Tensor | None, *args: Any) -> tuple[Any, ...]:
         returns, inputs = graph.returns, graph.unwrap(args)
-        assert graph.program.returns
-        step, run = graph.program.prepare(args, inputs)
+        ctx.repeat = _repeat.get()
+        program = graph.without_backward if ctx.repeat.call.saves_nothing else graph.program
+        assert program.returns
+        step, run = program.prepare(args, inputs)
         runner = run.runner if chain is None else run.runner.overlapping(graph.steady(args))
-        sizes, count = runner.sizes_for(run.sizes), graph.program.returns.count
+        sizes, count = runner.sizes_for(run.sizes), program.returns.count
         results = runner.forward(list(inputs), sizes)
         if step.ledger:
             step.ledger.held.note(results)
         outputs, saved = graph.parts.outputs(results[:count]), results[count:]
-        if runner.halves.shared and graph.program.calls > 1:
-            step.copies_for(graph.program).share(saved, runner.halves.shared, inputs)
+        if runner.halves.shared and program.calls > 1:
+            step.copies_for(program).share(saved, runner.halves.shared, inputs)
         ctx.set_materialize_grads(False)
         ctx.graph, ctx.runner, ctx.sizes, ctx.step = graph, runner, sizes, weakref.ref(step)
-        ctx.repeat = _repeat.get()
         for index, position in runner.halves.offloaded.items():
             if args[owner := graph.parts.owners([position])[0]] is inputs[position]:
                 ctx.repeat.use_home(owner, saved[index], inputs[position].device)
@@ -113,17 +124,19 @@ class Lowtide(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         graph, runner, nothing = ctx.graph, ctx.runner, (None,) * len(ctx.needs_input_grad)
         given = [gradients[index] for index in graph.returns.with_tangent]
-        if all(tangent is None for tangent in given):
+        reached = {at: gradients[at] for at in graph.returns.with_tangent if gradients[at] is not None}
+        if not reached:
             return nothing
         if step := ctx.step():
             step.has_backward = True
-        if ctx.saved is None or ctx.repeat.is_needed:
-            return _through_a_repeat(ctx, gradients)
-        if not graph_is_kept():
-            ctx.repeat.release()
+        if ctx.saved is None or ctx.repeat.is_needed(reached):
+            return _through_a_repeat(ctx, reached)
+        leaves_entries = not graph_is_kept() and ctx.repeat.spend(reached)
         tangents = graph.parts.tangents(given)
         graph.program.saw_tangents(frozenset(at for at, tangent in enumerate(tangents) if tangent is not None))
         saved, is_intact = ctx.saved.take(ctx), ctx.saved.is_intact
+        if leaves_entries:
+            ctx.saved = None
 
         def for_one_item(tangents: Sequence[Any]) -> Sequence[Any]:
             results = runner.backward(list(saved), tangents, {}, ctx.sizes, kept=True, is_intact=is_intact)
@@ -139,17 +152,16 @@ class Lowtide(torch.autograd.Function):
         return None, baton(Arrivals(results, graph.parts), ctx.chain_device), *nothing[2:]
 
 
-def _through_a_repeat(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+def _through_a_repeat(ctx: Any, tangents: Mapping[int, Tensor]) -> tuple[Any, ...]:
     """What the plan saved is freed first, so any later backward comes this way too."""
     if ctx.saved is not None:
         ctx.saved = None
         replace_saved_tensors(ctx, lambda: None)
     edges = ctx.next_functions[-len(ctx.tensor_positions) :]  # a chain's comes first
     wanted = [at for at, (node, _) in zip(ctx.tensor_positions, edges, strict=True) if is_wanted(node)]
-    tangents = {at: gradients[at] for at in ctx.graph.returns.with_tangent if gradients[at] is not None}
     found = ctx.repeat.for_inputs(tangents, wanted)
     if not graph_is_kept():
-        ctx.repeat.release()
+        ctx.repeat.spend(tangents)
     results = [found.get(at) for at in range(len(ctx.needs_input_grad) - 2)]
     if ctx.chain_device is None:
         return None, None, *results

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,15 +46,47 @@ class InEager:
         self._casts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
 
     def run(self, inputs: Sequence[Any], changes: Changes | None = None, *, has_data: bool = True) -> list[Any]:
-        with torch.set_grad_enabled(self._grad_is_enabled), ExitStack() as stack:
-            for cast in self._casts:
-                stack.enter_context(torch.autocast(*cast))
+        with self._in_its_modes():
             return list(_AsWritten(self.module, changes or {}, has_data).run(*inputs, enable_io_processing=False))
 
     def run_with_lifted(self, args: Sequence[Any], changes: Changes) -> list[Any]:
         """`args` begin with tensors that stand in for the lifted ones."""
         with with_lifted(self.module, args[: len(self.lifted)]):
             return self.run(args[len(self.lifted) :], changes)
+
+    def run_nodes(
+        self,
+        nodes: Sequence[fx.Node],
+        args: Sequence[Any],
+        wanted: Sequence[fx.Node],
+        given: Mapping[fx.Node, Any],
+        changes: Changes,
+        before: Callable[[fx.Node], None],
+        written: Collection[int],
+    ) -> list[Any]:
+        """The same for only these `nodes`. They read the `given` values, and copies of the `written` arguments."""
+        interpreter = _AsWritten(self.module, changes, True, garbage_collect_values=False)
+        last_readers = {source: node for node in nodes for source in (*node.all_input_nodes, node)}
+        inputs = enumerate(self.module.graph.find_nodes(op="placeholder"), len(self.lifted))
+        values = {
+            x: args[at].clone() if at in written else args[at] for at, x in inputs if x in last_readers or x in wanted
+        }
+        interpreter.env = values = values | dict(given)
+        with with_lifted(self.module, args[: len(self.lifted)]), self._in_its_modes(), interpreter.closing_casts():
+            for node in nodes:
+                before(node)
+                values[node] = interpreter.run_node(node)
+                for source in (*node.all_input_nodes, node):
+                    if last_readers[source] is node and source not in wanted:
+                        del values[source]
+        return [values[node] for node in wanted]
+
+    @contextmanager
+    def _in_its_modes(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self._grad_is_enabled), ExitStack() as stack:
+            for cast in self._casts:
+                stack.enter_context(torch.autocast(*cast))
+            yield
 
     def need(self, sizes: Sizes) -> EagerNeed | None:
         """It runs on fake tensors, whose bytes are counted. None if it cannot run without data."""
@@ -97,14 +129,19 @@ def _like(example: Any, sizes: Sizes) -> Any:
 class _AsWritten(fx.Interpreter):
     """It turns what Dynamo made of checkpoints and of custom functions back into those."""
 
-    def __init__(self, module: fx.GraphModule, changes: Changes, has_data: bool) -> None:
-        super().__init__(module)
+    def __init__(self, module: fx.GraphModule, changes: Changes, has_data: bool, **options: Any) -> None:
+        super().__init__(module, **options)
         self.changes, self.has_data, self.extra_traceback = changes, has_data, False
         self._open_casts: list[Any] = []
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with self.closing_casts():
             return super().run(*args, **kwargs)
+
+    @contextmanager
+    def closing_casts(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             for cast in reversed(self._open_casts):  # an open one would keep its casts of the weights for ever
                 EXIT_AUTOCAST(cast)

@@ -70,7 +70,7 @@ class Program:
     ) -> None:
         self.joint, self.returns, self.options, self.refusals = joint, returns, options, refusals
         self.in_eager, self.site = in_eager, Savings.of_next_graph(options, has_backward=returns is not None)
-        self.callers, self._around = callers, Around()
+        self.callers, self.has_break, self._around = callers, has_break, Around()
         self._planning: Planning | None = None
         self._has_added = False
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
@@ -87,6 +87,14 @@ class Program:
     def calls(self) -> int:
         """How many runs of it wait for backward together. Under a checkpoint, what they save is not kept."""
         return self.callers.calls if self.returns and not has_saved_tensor_hooks() else 1
+
+    def without_backward(self) -> Program:
+        """The same graph, planned for no tangent, so that it saves nothing."""
+        twin = Program(
+            self.joint, self.returns, self.options, self.refusals, self.in_eager, self.callers, has_break=True
+        )
+        twin._expected = frozenset()
+        return twin
 
     def prepare(self, args: Sequence[Any], inputs: Sequence[Any]) -> tuple[Step, Run]:
         """`args` are the caller's, and `inputs` the graph's, which have no subclasses.

@@ -6,24 +6,28 @@ it takes to build eager's autograd graph after all: its inputs, and the states o
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lowtide.compat.aot import Convention
 from lowtide.compat.autograd import current_backward, graph_is_kept, nearest_before, replace_saved_tensors, version_of
+from lowtide.compat.batching import is_batched
+from lowtide.compat.subclass import without_subclass_functions
 from lowtide.compat.watching import Watch, watches_asked_for, when_backward_ends
 from lowtide.errors import LowtideError, warn_once
-from lowtide.execute.failures import generators_of, generators_set_to
+from lowtide.execute.failures import generators_set_to
 from lowtide.execute.host import fetch, finish_transfers
-from lowtide.remarks import Edit, Refusal, note_refusal
-from lowtide.runtime.eager import InEager
+from lowtide.lazy.recorder import memory_of
+from lowtide.remarks import Edit, Refusal, Rewrite, note_refusal, note_rewrite
+from lowtide.runtime.eager import Changes
+from lowtide.runtime.lists import Call, Listing
 from lowtide.runtime.saved import modified
 
 _SECOND_ORDER = Refusal(
@@ -37,25 +41,12 @@ _WATCHED = Refusal(
     "written, and that call takes eager's memory under any budget",
     hint=Edit("compile the code before and after that activation separately"),
 )
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to repeat a graph. Results are numbered as in `Returns`.
-
-    `parents` has each result that has a history, with the nearest results on its gradient's way, which come before it.
-    `twins` are the results that are the same tensor as an earlier one. `makers` has the nodes of the results that
-    nothing writes to. `copied` are the inputs whose old contents forward reads and overwrites, and `devices` those on
-    which it may draw.
-    """
-
-    in_eager: InEager
-    convention: Convention
-    parents: Mapping[int, Sequence[int]]
-    twins: Mapping[int, int]
-    makers: Mapping[int, fx.Node]
-    copied: Collection[int]
-    devices: Collection[torch.device]
+_STREAMED = Rewrite("stream", "each entry of a list keeps its inputs, and runs again as written for each derivative")
+_OVER_BUDGET = Refusal(
+    "stream",
+    "each entry of a list runs again as written for its derivatives, and takes eager's memory under any budget",
+    hint="use smaller entries, or lowtide.accumulate",
+)
 
 
 @dataclass
@@ -66,7 +57,7 @@ class _Backward:
     has_stopped: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _EagerGraph:
     """`grafts` are the results in whose place later ops read the caller's tensors."""
 
@@ -78,20 +69,27 @@ class _EagerGraph:
 
 
 class Repeat:
-    def __init__(self, recipe: Recipe, args: Sequence[Any]) -> None:
-        self.recipe, self._written = recipe, recipe.convention.written
+    def __init__(self, listing: Listing, args: Sequence[Any]) -> None:
+        self.recipe, self._written = listing.recipe, listing.recipe.convention.written
+        self.call = Call(listing, args)
         self.watches: dict[int, tuple[Watch, int]] = {}  # each with its tensor's version
         self._args: list[Any] | None = [self._keep(at, arg) for at, arg in enumerate(args)]
         self._versions = self._versions_now()
-        self._generators = [each.clone_state() for each in generators_of(recipe.devices)]
         self._backwards: dict[int, _Backward] = {}
         self._graph: _EagerGraph | None = None
+        # In a list, the graphs of its slices. Each belongs to the derivatives that were taken of it.
+        self._lent: weakref.WeakValueDictionary[Any, _EagerGraph] = weakref.WeakValueDictionary()
+        self._spent: frozenset[int] = frozenset()  # the results whose graph eager has freed
+        self._was_repeated = False
 
-    @property
-    def is_needed(self) -> bool:
-        """Whether this backward needs it for the inputs' gradients."""
+    def is_needed(self, results: Collection[int]) -> bool:
+        """Whether a backward from these results needs it for the inputs' gradients."""
         backward = self._backwards.get(current_backward())
-        return torch.is_grad_enabled() or (backward is not None and backward.has_stopped)
+        if torch.is_grad_enabled() or (backward is not None and backward.has_stopped) or self.call.saves_nothing:
+            return True
+        # The entries are differentiated one by one, and a compiled backward would serve only one of them.
+        may_stream = graph_is_kept() and not self.call.listing.has_limit
+        return may_stream and bool(self._apart_from(results)) and self.call.is_listed
 
     def for_parents(self, index: int, tangent: Tensor) -> list[Tensor | None]:
         """What the gradient of one result adds to those of its parents, as far as they have to see it."""
@@ -99,16 +97,23 @@ class Repeat:
         if not (stops := [parent for parent in parents if parent in backward.stops]):
             return [None] * len(parents)
         backward.has_stopped = True
-        graph = self._eager_graph()
+        graph = self._eager_graph({index: tangent})
         wanted = [(at, edges[at]) for edges in (graph.results, graph.grafts) for at in stops if at in edges]
         gradients = self._flow(graph, {index: tangent}, [edge for _, edge in wanted], keep=True)
         totals = _summed(zip((at for at, _ in wanted), gradients, strict=True))
         return [totals.get(parent) for parent in parents]
 
     def for_inputs(self, tangents: Mapping[int, Tensor], wanted: Sequence[int]) -> dict[int, Tensor | None]:
-        graph = self._eager_graph()
+        if not self._spent.isdisjoint(tangents):
+            raise _freed()
+        is_first, given = not self._was_repeated, list(tangents)
         tangents = _summed((self.recipe.twins.get(at, at), tangent) for at, tangent in tangents.items())
+        if self.call.is_listed:
+            tangents = {at: tangent for at, tangent in tangents.items() if not self._is_cut_off(at)}
+        graph = self._eager_graph(tangents)
         gradients = self._flow(graph, tangents, [graph.inputs[at] for at in wanted], keep=graph_is_kept())
+        if self.call.is_listed:
+            self.call.listing.saves_nothing = not (is_first and self._is_plain_backward(given))
         return dict(zip(wanted, gradients, strict=True))
 
     def use_home(self, position: int, home: Tensor, device: torch.device) -> None:
@@ -120,8 +125,36 @@ class Repeat:
             self._args[position] = _OnHost(home, device)
             self._versions.pop(position, None)
 
-    def release(self) -> None:
+    def spend(self, results: Collection[int]) -> bool:
+        """A backward from these results does not keep the graph. Says whether another entry can still have one."""
+        self._spent |= frozenset(self.recipe.convention.returns.with_tangent) - (left := self._apart_from(results))
+        if left - self._spent:
+            return True
         self._args, self._versions, self._graph = None, {}, None
+        self.call.listing.waiting.discard(self.call)
+        return False
+
+    def _apart_from(self, results: Collection[int]) -> frozenset[int]:
+        """The results of the entries that have none of these."""
+        if len(results) == len(self.recipe.convention.returns.with_tangent):
+            return frozenset()
+        return frozenset(at for entry in self.recipe.entries if entry.isdisjoint(results) for at in entry)
+
+    def _is_plain_backward(self, results: Collection[int]) -> bool:
+        """Whether it is a first derivative, and the last of every entry."""
+        assert self.recipe.slices
+        is_second = not self.recipe.slices.derivatives.isdisjoint(self.recipe.nodes_of(results))
+        return not (is_second or torch.is_grad_enabled() or graph_is_kept() or self._apart_from(results))
+
+    def _is_cut_off(self, index: int) -> bool:
+        """Whether its tap has handed all of its gradient to the results before it."""
+        recipe = self.recipe
+        assert recipe.slices
+        cuts = [recipe.makers[at] for at in self._stops_before([index]) if at in recipe.makers]
+        return bool(cuts) and recipe.slices.is_cut_off(recipe.nodes[index], cuts)
+
+    def _stops_before(self, results: Iterable[int]) -> set[int]:
+        return {parent for at in results for parent in self.recipe.parents.get(at, ())} & self._backward().stops
 
     def _keep(self, position: int, arg: Any) -> Any:
         """What is kept never gets this call's own node as its history, which would be a cycle that nothing collects."""
@@ -154,9 +187,12 @@ class Repeat:
         if self._graph and (self._graph.grafts or not is_kept):  # a graft leads back to the nodes that hold this
             self._graph = None
 
-    def _eager_graph(self) -> _EagerGraph:
+    def _eager_graph(self, tangents: Mapping[int, Tensor]) -> _EagerGraph:
+        self._was_repeated = True
+        if self.call.is_listed:
+            return self._graph_of_entries(tangents)
         is_differentiated = torch.is_grad_enabled()
-        grafts = self._callers_results() if is_differentiated else {}
+        grafts = self._callers_results(self.recipe.parents) if is_differentiated else {}
         if self._graph and self._graph.grafts.keys() != grafts.keys():
             self._graph = None
         if self._graph and self._graph.is_lent and not graph_is_kept():
@@ -167,13 +203,43 @@ class Repeat:
                 warn_once(why.reason, f"{why.reason}; {why.hint}.")
                 note_refusal(why)
             with torch.enable_grad():
-                self._graph = self._run(grafts)
+                self._graph = self._run(grafts, self._whole)
         self._graph.is_lent |= is_differentiated
         return self._graph
 
-    def _callers_results(self) -> dict[int, Tensor]:
-        """A second derivative has to go through the watched tensors too."""
-        stops = {parent for parents in self.recipe.parents.values() for parent in parents} & self._backward().stops
+    def _graph_of_entries(self, tangents: Mapping[int, Tensor]) -> _EagerGraph:
+        if self.call.listing.has_limit:
+            warn_once(_OVER_BUDGET.reason, f"{_OVER_BUDGET.reason}; {_OVER_BUDGET.hint}.")
+            note_refusal(_OVER_BUDGET)
+        note_rewrite(_STREAMED)
+        is_differentiated, stops = torch.is_grad_enabled(), self._backward().stops
+        grafts = self._callers_results(tangents) if is_differentiated else {}
+        wanted = {*tangents, *self._stops_before(tangents)}
+        key = frozenset(wanted), frozenset(stops), frozenset(grafts)
+        if graph_is_kept() and (lent := self._lent.get(key)):
+            return lent
+        # One entry may keep its activations while it is differentiated. But the caller may put the gradients of losses
+        # in a list again, for Hessian products.
+        is_from_a_loss = self._backward().has_stopped or all(each.numel() == 1 for each in tangents.values())
+        least = 1 if is_differentiated and is_from_a_loss and not any(map(is_batched, tangents.values())) else 2
+        with torch.enable_grad():
+            graph = self._run(
+                grafts, lambda args, changes: self.call.results(args, wanted, wanted & stops, changes, least=least)
+            )
+        if is_differentiated:
+            self._lent[key] = graph
+        return graph
+
+    def _whole(self, args: Sequence[Any], changes: Changes) -> dict[int, Any]:
+        recipe = self.recipe
+        args = [arg.clone() if at in self._written else arg for at, arg in enumerate(args)]
+        with generators_set_to(recipe.devices, self.call.generators):
+            results = recipe.convention.results(args, recipe.in_eager.run_with_lifted(args, changes))
+        return {at: results[at] for at in recipe.trained}
+
+    def _callers_results(self, results: Iterable[int]) -> dict[int, Tensor]:
+        """A second derivative of these has to go through the watched tensors too."""
+        stops = self._stops_before(results)
         found = {}
         for index in stops.intersection(self.recipe.makers):
             watch, version = self.watches[index]
@@ -181,33 +247,28 @@ class Repeat:
                 found[index] = tensor
         return found
 
-    def _run(self, grafts: Mapping[int, Tensor]) -> _EagerGraph:
+    def _run(
+        self, grafts: Mapping[int, Tensor], run: Callable[[Sequence[Any], Changes], dict[int, Any]]
+    ) -> _EagerGraph:
         recipe, args = self.recipe, self._restored()
         inputs = {at: get_gradient_edge(arg) for at, arg in enumerate(args) if _is_trained(arg)}
-        args = [arg.clone() if at in self._written else arg for at, arg in enumerate(args)]
         replaced, edges = {}, {}
 
         def graft(index: int, made: Tensor) -> Tensor:
-            alias = grafts[index].view_as(made)
+            alias = _in_place_of(made, grafts[index])
             replaced[index], edges[index] = get_gradient_edge(made), get_gradient_edge(alias)
             return alias
 
-        with generators_set_to(recipe.devices, self._generators):
-            outputs = recipe.in_eager.run_with_lifted(args, {recipe.makers[at]: partial(graft, at) for at in grafts})
-        results = recipe.convention.results(args, outputs)
-        numbers = {*recipe.parents, *recipe.convention.returns.with_tangent}.difference(recipe.twins)
-        trained = {at: results[at] for at in numbers if _is_trained(results[at])}
+        results = run(args, {recipe.makers[at]: partial(graft, at) for at in grafts})
+        trained = {at: result for at, result in results.items() if _is_trained(result)}
         if self._backward().has_stopped and not grafts:
-            _require_known_paths(trained, recipe.parents)
+            _require_known_paths(trained, recipe.parents, self._backward().stops)
         return _EagerGraph(inputs, {at: get_gradient_edge(each) for at, each in trained.items()} | replaced, edges)
 
     def _restored(self) -> list[Any]:
         """Trained inputs come as views, so that a path from one of them to another is not followed here as well."""
         if self._args is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, after it has been freed. Specify "
-                "retain_graph=True if you need to backward through the graph a second time."
-            )
+            raise _freed()
         self._args = [arg.take() if isinstance(arg, _Kept | _OnHost) else arg for arg in self._args]
         versions = self._versions_now()
         if any(versions[at] != version for at, version in self._versions.items()):
@@ -227,13 +288,36 @@ class Repeat:
                 edge = graph.results[at]
                 hooks.enter_context(edge.node.register_prehook(partial(_replaced, edge.output_nr, tangents.get(at))))
             roots, given = [graph.results[at] for at in tangents], list(tangents.values())
-            return torch.autograd.grad(roots, wanted, given, keep, torch.is_grad_enabled(), allow_unused=True)
+            gradients = torch.autograd.grad(roots, wanted, given, keep, torch.is_grad_enabled(), allow_unused=True)
+        if graph in self._lent.values():
+            _hand_over(graph, gradients, given)
+        return gradients
 
 
-def _require_known_paths(results: Mapping[int, Tensor], parents: Mapping[int, Sequence[int]]) -> None:
+def _hand_over(graph: _EagerGraph, gradients: Iterable[Tensor | None], tangents: Sequence[Tensor]) -> None:
+    """The graph is at hand for as long as these derivatives of it hold its activations anyway."""
+    for gradient in gradients:
+        if gradient is not None and gradient.grad_fn and not any(gradient is each for each in tangents):
+            gradient.grad_fn.metadata["lowtide graph"] = graph
+
+
+def _in_place_of(made: Tensor, callers: Tensor) -> Tensor:
+    """It has the history of the caller's tensor. One that is lazy stays so, since the caller may keep it in a list."""
+    with without_subclass_functions():
+        return _Graft.apply(callers, made.detach()) if memory_of(callers) else callers.view_as(made)
+
+
+def _freed() -> RuntimeError:
+    return RuntimeError(
+        "Trying to backward through the graph a second time, after it has been freed. Specify retain_graph=True if "
+        "you need to backward through the graph a second time."
+    )
+
+
+def _require_known_paths(results: Mapping[int, Tensor], parents: Mapping[int, Sequence[int]], stops: set[int]) -> None:
     """A stop would swallow the gradient on a path that no tap has an edge for."""
     found = nearest_before({index: result for index, result in results.items() if result.grad_fn})
-    if any(set(before).difference(parents.get(index, ())) for index, before in found.items()):
+    if any(stops.intersection(before).difference(parents.get(index, ())) for index, before in found.items()):
         raise LowtideError(
             "a returned activation is watched, but the trace did not show every path to it. Compile the code before "
             "and after it separately."
@@ -274,6 +358,17 @@ class _OnHost:
     def take(self) -> Tensor:
         finish_transfers([self.device])
         return fetch(self.home, self.device)
+
+
+class _Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, history: Tensor, values: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
 
 
 class _Keep(torch.autograd.Function):
