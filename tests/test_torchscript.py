@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -181,23 +182,126 @@ class CallsPython(nn.Module):
         return self.helper(x)
 
 
+class Scales(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x / x.abs().max().item()
+
+
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (Branches, "depends on a tensor's values"),
         (Selects, "depends on a tensor's values"),
         (Counts, "assigns to the attribute middle.calls"),
         (CallsPython, "calls back into Python"),
+        (Scales, "keeps changing"),
     ],
 )
-def test_what_a_trace_would_lose_runs_unrewritten_with_the_reason(middle, reason):
+def test_what_a_trace_would_lose_runs_unrewritten_with_the_reason(middle, reason, monkeypatch):
+    monkeypatch.setattr(lowtide.errors, "_warned", set())
     eager, compiled = twins(Net(middle()))
     x, target = data()
-    for sign in (1, -1):
-        assert_same_step(eager, compiled, 100 * sign * x, target)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for factor in (100, -100, 7):
+            assert_same_step(eager, compiled, factor * x, target)
+    assert any(reason in str(each.message) for each in said if each.category is lowtide.LowtideWarning)
     (refusal,) = script_refusals(compiled, x, target)
     assert reason in refusal.reason
-    assert ("test_torchscript.py" in str(refusal.source)) == ("values" in reason)
+    assert ("test_torchscript.py" in str(refusal.source)) == (middle in (Selects, Scales))
+
+
+def paths_of(compiled):
+    return sum(map(len, compiled._traces.known.values()))
+
+
+class Compares(nn.Module):
+    """The numbers differ at every call, and the paths do not."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if 0 < int((x > 0).sum()) and x.sum().item() > 0.5:  # noqa: SIM300
+            return x.sin()
+        return x.cos()
+
+
+class BranchesLate(nn.Module):
+    """The check has to repeat a norm, two draws and a write through a view, and leave no trace of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+        self.register_buffer("calls", torch.zeros(2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        noise = torch.rand_like(x)
+        self.calls[1].add_(1)
+        hidden = F.dropout(self.norm(x), 0.5)
+        if bool(hidden.sum() * (self.calls.sum() % 2 - 0.5) > 0):
+            return hidden.sin() + noise
+        return hidden.cos()
+
+
+@pytest.mark.parametrize("middle", [Branches, Compares, BranchesLate])
+def test_each_path_is_traced_once_and_chosen_by_a_check(middle):
+    eager, compiled = twins(Net(middle()))
+    for shift in (3, -3, 2, -2):
+        x, target = data()
+        direction = eager.first.weight.detach().sum(0)
+        assert_same_step(eager, compiled, x / 10 + shift * direction, target)
+    assert paths_of(compiled) == 2
+    assert not script_refusals(compiled, x / 10 + direction, target)
+
+
+class Validates(nn.Linear):
+    def forward(self, x: Tensor, rows: Tensor) -> Tensor:
+        if bool((rows >= x.size(0)).any()):
+            rows = rows.clamp(max=x.size(0) - 1)
+        assert bool(x[rows].isfinite().all()), "not finite"
+        return F.linear(x[rows], self.weight, self.bias).sum()
+
+
+def test_a_check_ends_where_the_path_differs_and_a_scripts_own_error_is_kept():
+    eager, compiled = twins(Validates(8, 8).double())
+    x = data()[0]
+    for rows in ([0, 1], [0, 99]):
+        assert_same_step(eager, compiled, x, torch.tensor(rows))
+    with pytest.raises(torch.jit.Error, match="not finite"):
+        compiled(x / 0, torch.tensor([0, 1]))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        compiled(x, torch.tensor([0, -99]))
+    assert_same_step(eager, compiled, x, torch.tensor([2, 1]))
+
+
+class Decoder(nn.Module):
+    """The stack reads its mask, to see whether that is causal. The loss is read too."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 1)
+        self.head = nn.Linear(8, 1000)
+        self.double()
+
+    def forward(self, x: Tensor, mask: Tensor, target: Tensor) -> Tensor:
+        loss = F.cross_entropy(self.head(self.body(x, mask)).flatten(0, 1), target)
+        return loss if float(loss) < 50 else loss.log()
+
+
+def test_a_transformer_that_reads_its_mask_and_its_loss_never_holds_the_logits():
+    (x, target), (eager, compiled) = data(rows=100, classes=1000), twins(Decoder(), shard_size=32)
+    causal = nn.Transformer.generate_square_subsequent_mask(3, dtype=torch.float64)
+    for mask in (causal, causal.T.contiguous(), causal):
+        assert_same_step(eager, compiled, x, mask, target)
+    assert paths_of(compiled) == 2
+    assert working_bytes(lambda: compiled(x, causal, target).backward()) < 300 * 1000 * 8 / 2
+
+
+def test_a_script_inside_python_code_is_named_and_the_advice_works(monkeypatch):
+    monkeypatch.setattr(lowtide.errors, "_warned", set())
+    script, args = torch.jit.script(Net(nn.Tanh())), data()
+    with pytest.warns(lowtide.LowtideWarning, match="script Net is called by compiled code"):
+        lowtide.apply_passes(lambda *args: 2 * script(*args), **OPTIONS)(*args)
+    inner = lowtide.apply_passes(script, **OPTIONS)
+    outer = lowtide.apply_passes(lambda *args: 2 * inner(*args), **OPTIONS)
+    assert "shard" in {rewrite.rule for rewrite in lowtide.explain(outer, *args).rewrites}
 
 
 def test_a_traced_constant_that_is_written_to_changes_on_every_call():

@@ -1,16 +1,16 @@
 """Scripted, traced and loaded TorchScript modules.
 
-Dynamo cannot see into them, so `forward` is traced to ATen calls and the trace is compiled. A trace has no guards:
-it is keyed on everything that TorchScript can branch on short of a tensor's values.
+Dynamo cannot see into them, so `forward` is traced to ATen calls and the trace is compiled. A trace is keyed on
+everything that TorchScript can branch on short of a tensor's values. Those that it read are checked before each call.
 """
 
 from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,14 +21,18 @@ from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.overrides import is_running_eagerly
 from lowtide.capture.record_calls import UntraceableError, record_calls
+from lowtide.capture.script_paths import ALWAYS, Answers, Check
 from lowtide.compat import torchscript
 from lowtide.compat.devices import autocast_types
 from lowtide.compat.dispatch import tree_flatten, tree_leaves, tree_unflatten
-from lowtide.errors import survive
+from lowtide.compat.dynamo_graphs import storage_of
+from lowtide.errors import LowtideError, LowtideWarning, survive
 from lowtide.options import Options
 from lowtide.remarks import Refusal
 
 MOST_TRACES = 32
+# A float that is read from a tensor may be a constant. One that has had this many values is not.
+_MOST_FLOATS = 2
 
 _UNSEEN_BY_A_TRACE = {
     "prim::PythonOp": "it calls back into Python",
@@ -84,56 +88,83 @@ class _Trace:
     output: tuple[list[Any], Any]  # leaves, with `Tensor` in the place of each tensor, and their structure
 
     def __call__(self, tensors: list[Tensor]) -> Any:
-        with ExitStack() as stack:
-            for device_type in autocast_types():
-                stack.enter_context(torch.autocast(device_type, enabled=False))  # its casts are in the trace
+        with _without_autocast():
             results = iter(self.run(*tensors))
         leaves, structure = self.output
         return tree_unflatten([next(results) if leaf is Tensor else leaf for leaf in leaves], structure)
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """Its casts are in the trace."""
+    with ExitStack() as stack:
+        for device_type in autocast_types():
+            stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class _Path:
+    """One way through the script, and what becomes of the calls that take it."""
+
+    check: Check
+    outcome: _Trace | Refusal | Exception
 
 
 class _Traces:
     def __init__(self, script: ScriptModule, options: Options) -> None:
         self.script, self.options = script, options
         self.attributes = torchscript.attributes(script)
-        self.known: dict[Hashable, _Trace | Refusal | Exception] = {}
+        self.known: dict[Hashable, list[_Path]] = {}  # the path that was last taken comes first
 
     @torch.compiler.disable
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_running_eagerly() and not torchscript.has_hooks(self.script):
             return self._interpret(args, kwargs)
         call = _Call((args, kwargs, [attribute.get() for attribute in self.attributes]))
-        if torchscript.has_hooks(self.script):
-            trace: _Trace | Refusal | Exception = _refusal(
-                "it has hooks", "register them on what apply_passes returned"
-            )
-        elif call.key in self.known:
-            trace = self.known[call.key]
-        elif len(self.known) >= MOST_TRACES:
-            reason = f"it was traced for {MOST_TRACES} other shapes or values of numbers"
-            trace = _refusal(reason, "pad inputs to a few sizes, and pass numbers that vary as tensors")
-        else:
-            trace = self.known[call.key] = self._trace_or_refuse(call)
+        trace = self._outcome_of(call)
         if isinstance(trace, Refusal):
             fall_back(trace, self.options)
             return self.script(*args, **kwargs)
         if isinstance(trace, Exception):
             result = self.script(*args, **kwargs)  # if the fault is the module's, this raises it in its own words
             reason = survive(trace, "tracing a script", "It runs unrewritten", strict=self.options.strict)
-            fall_back(_refusal(reason), self.options, has_warned=True)
+            fall_back(self._refusal(reason), self.options, has_warned=True)
             return result
         return trace(call.tensors)
 
-    def _trace_or_refuse(self, call: _Call) -> _Trace | Refusal | Exception:
+    def _outcome_of(self, call: _Call) -> _Trace | Refusal | Exception:
+        if torchscript.has_hooks(self.script):
+            return self._refusal("it has hooks", "register them on what apply_passes returned")
+        paths, answers, value = self.known.get(call.key, []), Answers(), None
+        untried = paths
+        while untried := _starting_with(answers, untried):
+            path, *untried = untried
+            try:
+                with _without_autocast():
+                    departure = path.check.departure(call.tensors)
+            except (LowtideError, LowtideWarning):
+                raise
+            except Exception as error:
+                return error
+            if departure is None:
+                self.known[call.key] = [path, *(each for each in paths if each is not path)]
+                return path.outcome
+            index, value = departure
+            answers = *path.check.answers[:index], repr(value)
+        if sum(map(len, self.known.values())) >= MOST_TRACES:
+            reason = f"it was traced for {MOST_TRACES} other shapes, paths or values of numbers"
+            return self._refusal(reason, "pad inputs to a few sizes, and pass numbers that vary as tensors")
+        siblings = _starting_with(answers[:-1], paths) if isinstance(value, float) else []
+        is_unsteady = len({each.check.answers[: len(answers)] for each in siblings}) >= _MOST_FLOATS
         try:
-            return self._trace(call)
-        except UntraceableError as obstacle:
-            hint = "apply passes to the Python module, where only that part is left out"
-            return _refusal(str(obstacle), hint, _source(obstacle.__cause__))
+            path = self._trace(call, len(answers) - 1 if is_unsteady else None)
         except Exception as error:
-            return RuntimeError(str(error).strip().rpartition("\n")[2])  # the interpreter's traceback comes first
+            path = _Path(ALWAYS, self._why_not(error))
+        self.known[call.key] = [path, *(each for each in paths if not (is_unsteady and each in siblings))]
+        return path.outcome
 
-    def _trace(self, call: _Call) -> _Trace:
+    def _trace(self, call: _Call, unsteady: int | None) -> _Path:
         for kind in torchscript.node_kinds(self.script) & _UNSEEN_BY_A_TRACE.keys():
             raise UntraceableError(_UNSEEN_BY_A_TRACE[kind])
         for leaf in call.leaves:
@@ -149,8 +180,25 @@ class _Traces:
             output.extend(([Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure))
             return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
-        graph = record_calls(forward, call.tensors)
-        return _Trace(compile_callable(graph.forward, self.options), (output[0], output[1]))
+        recorded = record_calls(forward, call.tensors, unsteady)
+        check, graph = recorded.check, recorded.outcome
+        if check.reads_weights:  # it runs a part of the model, perhaps with the logits
+            check = replace(check, run=compile_callable(check.run, self.options))
+        if isinstance(graph, Exception):
+            return _Path(check, self._why_not(graph))
+        return _Path(check, _Trace(compile_callable(graph.forward, self.options), (output[0], output[1])))
+
+    def _why_not(self, error: Exception) -> Refusal | Exception:
+        if not isinstance(error, UntraceableError):
+            return RuntimeError(str(error).strip().rpartition("\n")[2])  # the interpreter's traceback comes first
+        hint = "apply passes to the Python module, where only that part is left out"
+        return self._refusal(str(error), hint, _source(error.__cause__))
+
+    def _refusal(self, reason: str, hint: str = "", source: str = "") -> Refusal:
+        """It names the module, so that each gets its own warning."""
+        return Refusal(
+            "torchscript", f"the script {self.script.original_name} runs unrewritten, since {reason}", source, hint
+        )
 
     def _run_on(self, args: tuple[Any, ...], kwargs: dict[str, Any], values: list[Any]) -> Any:
         """`forward`, with `values` in the place of the attributes for as long as it runs."""
@@ -182,7 +230,8 @@ class _Call:
         self.tensors = list({id(leaf): leaf for leaf in self.leaves if isinstance(leaf, Tensor)}.values())
         self._positions = {id(tensor): position for position, tensor in enumerate(self.tensors)}
         modes = torch.is_grad_enabled(), torch.get_default_dtype(), *autocast_types().items()
-        self.key = str(self.structure), modes, *map(self._key, self.leaves)
+        memories = set(map(storage_of, self.tensors))  # a check must see a write through another view
+        self.key = str(self.structure), modes, len(memories), *map(self._key, self.leaves)
 
     def _key(self, leaf: Any) -> Hashable:
         if not isinstance(leaf, Tensor):
@@ -203,8 +252,8 @@ def _describe(leaf: Any) -> str:
     return f"{leaf.layout} tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
 
 
-def _refusal(reason: str, hint: str = "", source: str = "") -> Refusal:
-    return Refusal("torchscript", f"the module runs unrewritten, since {reason}", source, hint)
+def _starting_with(answers: Answers, paths: list[_Path]) -> list[_Path]:
+    return [path for path in paths if path.check.answers[: len(answers)] == answers]
 
 
 def _source(error: BaseException | None) -> str:

@@ -53,6 +53,16 @@ def _note_inner_options(wrap: Any, builder: Any, value: Any) -> Any:
     return wrap(builder, value)
 
 
+@intercepts(VariableBuilder, "wrap_module", Reach.BACKWARD)
+def _note_script(wrap: Any, builder: Any, module: Any) -> Any:
+    if isinstance(module, torch.jit.ScriptModule):
+        fallbacks().lapses.append(
+            f"the script {module.original_name} is called by compiled code, which cannot see into it, so it runs "
+            "unrewritten. Give it to apply_passes, and call the result in its place."
+        )
+    return wrap(builder, module)
+
+
 @torch.compiler.assume_constant_result
 def note_foreign_caller() -> None:
     """For compiled code to call when it is traced as part of a larger graph. Dynamo runs this as it traces."""
