@@ -1,20 +1,24 @@
 """`accumulate` against explicit float64 matrices, against curvlinops, and on bad input."""
 
 import copy
+import re
 
 import pytest
+import scipy.optimize
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.functional import hessian, jacobian
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.utils import parameters_to_vector
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import lowtide
 from lowtide.compat.dispatch import tree_leaves, tree_map
 from lowtide.measure.meter import working_bytes
+from tests.curvature import gauss_newton_product
+from tests.test_manual import ROOT
 
 
 def accumulate(*args, **kwargs):
@@ -278,3 +282,55 @@ BAD_INPUT = {
 def test_bad_input(message):
     with pytest.raises((ValueError, TypeError), match=message):
         accumulate(**{"model": mlp(), "loss_fn": F.cross_entropy, "batches": batches(4), **BAD_INPUT[message]})
+
+
+def recipes():
+    """The functions that the manual defines for other people's optimizers."""
+    section = (ROOT / "docs/curvature.md").read_text().partition("## With an existing optimizer")[2]
+    names = {"torch": torch, "lowtide": lowtide}
+    exec("".join(re.findall(r"^```python\n(.*?)^```$", section, re.DOTALL | re.MULTILINE)), names)
+    return names
+
+
+def test_the_manuals_closure_gives_lbfgs_the_steps_of_one_whole_batch():
+    ours, data = mlp(), batches(8, 8)
+    ours[0].bias.requires_grad_(False)
+    eager, (x, y) = copy.deepcopy(ours), map(torch.cat, zip(*data, strict=True))
+
+    def whole():
+        eager.zero_grad()
+        (loss := F.cross_entropy(eager(x), y)).backward()
+        return loss.detach()
+
+    closures = whole, recipes()["closure_over"](ours, F.cross_entropy, data, executor="aten", strict=True)
+    before = whole()
+    for model, closure in zip((eager, ours), closures, strict=True):
+        torch.optim.LBFGS(trainable(model), max_iter=5, line_search_fn="strong_wolfe").step(closure)
+    assert whole() < 0.9 * before
+    torch.testing.assert_close(list(ours.parameters()), list(eager.parameters()))
+
+
+def test_the_manuals_callbacks_give_scipy_the_steps_of_one_whole_batch():
+    ours, data = mlp(), batches(8, 8)
+    eager, (x, y) = copy.deepcopy(ours), map(torch.cat, zip(*data, strict=True))
+    weights = trainable(eager)
+
+    def forward(point):
+        vector_to_parameters(torch.tensor(point), weights)
+        return F.cross_entropy(output := eager(x), y), output
+
+    def loss_and_gradient(point):
+        loss, _ = forward(point)
+        return loss.item(), parameters_to_vector(torch.autograd.grad(loss, weights)).numpy()
+
+    def product(point, vector):
+        parts = [torch.empty_like(weight) for weight in weights]
+        vector_to_parameters(torch.tensor(vector), parts)
+        return parameters_to_vector(gauss_newton_product(*forward(point), weights, parts)).numpy()
+
+    callbacks = recipes()["callbacks_over"](ours, F.cross_entropy, data, executor="aten", strict=True)
+    start, settings = callbacks["x0"].copy(), {"method": "trust-ncg", "options": {"maxiter": 3}}
+    found = scipy.optimize.minimize(**callbacks, **settings)
+    wanted = scipy.optimize.minimize(loss_and_gradient, start, jac=True, hessp=product, **settings)
+    assert found.fun < 0.9 * loss_and_gradient(start)[0]
+    torch.testing.assert_close(found.x, wanted.x)
