@@ -43,7 +43,7 @@ def _outputs(graph: Graph) -> list[Value]:
 
 
 def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
-    """The ops that can recompute `base` from much smaller values. None unless `base` is a by-product of a loss."""
+    """The ops that can recompute `base` from much smaller values. It must be in a list, or come beside a loss."""
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
         return None
@@ -58,7 +58,8 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     if any(op.origin.backward for op in recipe.ops):  # a gradient, clipped or not, is always read
         return None
     losses = graph.ancestors(value for value in outputs if value.numel == 1 and value.is_floating)
-    if not any(op in losses for op in recipe.ops if not op.is_view):
+    is_in_a_list = (cut := cut_of(graph)) is not None and not cut.results  # its backward is a repeat
+    if not is_in_a_list and not any(op in losses for op in recipe.ops if not op.is_view):
         return None
     if 2 * sum(map(graph.nbytes, recipe.sources)) > graph.nbytes(base):
         _explain(graph, base, recipe.sources, context)

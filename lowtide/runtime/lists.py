@@ -6,6 +6,7 @@ the slice that the backward needs, and nothing of it is kept for the next backwa
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -29,13 +30,26 @@ States = Sequence[torch.Generator]
 class Listing:
     """The calls of one graph that can still be differentiated.
 
-    While it `saves_nothing`, a call that is in a list runs a plan without a backward.
+    While it `saves_nothing`, a call that is in a list runs a plan without a backward. That begins with a backward that
+    no plan could serve, and ends with a call whose whole life has seen none.
     """
 
     def __init__(self, recipe: Recipe, *, is_allowed: bool, has_limit: bool, has_break: bool) -> None:
         self.recipe, self.is_allowed, self.has_limit = recipe, is_allowed, has_limit
-        self.waiting: WeakSet[Call] = WeakSet()
+        self.unplannable_backwards = 0
+        self._waiting: WeakSet[Call] = WeakSet()
+        self._lock = threading.Lock()
         self.saves_nothing = has_break and is_allowed and not has_limit and _is_differentiated_again(recipe)
+
+    def add(self, call: Call) -> None:
+        with self._lock:
+            if other := next(iter(self._waiting), None):  # if there are more, they know already
+                other.has_company = call.has_company = True
+            self._waiting.add(call)
+
+    def remove(self, call: Call) -> None:
+        with self._lock:
+            self._waiting.discard(call)
 
 
 def _is_differentiated_again(recipe: Recipe) -> bool:
@@ -49,14 +63,13 @@ class Call:
     """Make it before forward runs, and call `after_forward` when that is over."""
 
     def __init__(self, listing: Listing, args: Sequence[Any]) -> None:
-        self.listing, self._recipe, self._has_company = listing, listing.recipe, False
+        self.listing, self._recipe, self.has_company = listing, listing.recipe, False
+        self._was_repeated, self._unplannable_before = False, listing.unplannable_backwards
         self.generators = self._generators_after = _states(self._recipe)
         self._draws: Mapping[Node, States] | None = None
         # The calls of a layer, or of a cell in a recurrence, wait together too, but each feeds the next.
         if not any(isinstance(arg, Tensor) and arg.grad_fn for arg in args):
-            for other in listing.waiting:
-                other._has_company = self._has_company = True
-            listing.waiting.add(self)
+            listing.add(self)
         # A checkpoint repeats the call, and must get the same saved tensors.
         may_change = not (has_saved_tensor_hooks() or is_in_backward())
         self.saves_nothing = listing.saves_nothing and may_change and self.is_listed
@@ -64,10 +77,21 @@ class Call:
     @property
     def is_listed(self) -> bool:
         recipe = self._recipe
-        return self.listing.is_allowed and recipe.slices is not None and (self._has_company or recipe.is_a_list)
+        return self.listing.is_allowed and recipe.slices is not None and (self.has_company or recipe.is_a_list)
 
     def after_forward(self) -> None:
         self._generators_after = _states(self._recipe)
+
+    def note_backward(self, *, needs_a_repeat: bool) -> None:
+        """A repeat has served it, perhaps only because this call saved nothing."""
+        self._was_repeated = True
+        if needs_a_repeat:
+            self.listing.unplannable_backwards += 1
+            self.listing.saves_nothing = True
+
+    def __del__(self) -> None:
+        if self._was_repeated and self.listing.unplannable_backwards == self._unplannable_before:
+            self.listing.saves_nothing = False
 
     def results(
         self, args: Sequence[Any], wanted: Collection[int], watched: Collection[int], changes: Changes, *, least: int
@@ -100,10 +124,12 @@ class Call:
         operands: Sequence[Tensor],
         _: bool,
     ) -> list[Tensor]:
+        slices = self._recipe.slices
+        assert slices
         placed, found = dict(zip(places, operands, strict=True)), dict[Node, Tensor]()
 
         def take(node: Node, value: Tensor) -> Tensor:
-            found[node] = value.clone()  # the way to another exit may write to this one
+            found[node] = value.clone() if slices.may_change(node) else value  # on the way to another exit
             return value
 
         args = [placed.get(at, arg) for at, arg in enumerate(others)]

@@ -41,7 +41,7 @@ _WATCHED = Refusal(
     "written, and that call takes eager's memory under any budget",
     hint=Edit("compile the code before and after that activation separately"),
 )
-_STREAMED = Rewrite("stream", "each entry of a list keeps its inputs, and runs again as written for each derivative")
+STREAMED = Rewrite("stream", "each entry of a list keeps its inputs, and runs again as written for each derivative")
 _OVER_BUDGET = Refusal(
     "stream",
     "each entry of a list runs again as written for its derivatives, and takes eager's memory under any budget",
@@ -80,7 +80,6 @@ class Repeat:
         # In a list, the graphs of its slices. Each belongs to the derivatives that were taken of it.
         self._lent: weakref.WeakValueDictionary[Any, _EagerGraph] = weakref.WeakValueDictionary()
         self._spent: frozenset[int] = frozenset()  # the results whose graph eager has freed
-        self._was_repeated = False
 
     def is_needed(self, results: Collection[int]) -> bool:
         """Whether a backward from these results needs it for the inputs' gradients."""
@@ -106,14 +105,13 @@ class Repeat:
     def for_inputs(self, tangents: Mapping[int, Tensor], wanted: Sequence[int]) -> dict[int, Tensor | None]:
         if not self._spent.isdisjoint(tangents):
             raise _freed()
-        is_first, given = not self._was_repeated, list(tangents)
+        if self.call.is_listed:
+            self.call.note_backward(needs_a_repeat=self._is_unplannable(tangents))
         tangents = _summed((self.recipe.twins.get(at, at), tangent) for at, tangent in tangents.items())
         if self.call.is_listed:
             tangents = {at: tangent for at, tangent in tangents.items() if not self._is_cut_off(at)}
         graph = self._eager_graph(tangents)
         gradients = self._flow(graph, tangents, [graph.inputs[at] for at in wanted], keep=graph_is_kept())
-        if self.call.is_listed:
-            self.call.listing.saves_nothing = not (is_first and self._is_plain_backward(given))
         return dict(zip(wanted, gradients, strict=True))
 
     def use_home(self, position: int, home: Tensor, device: torch.device) -> None:
@@ -131,7 +129,7 @@ class Repeat:
         if left - self._spent:
             return True
         self._args, self._versions, self._graph = None, {}, None
-        self.call.listing.waiting.discard(self.call)
+        self.call.listing.remove(self.call)
         return False
 
     def _apart_from(self, results: Collection[int]) -> frozenset[int]:
@@ -140,11 +138,11 @@ class Repeat:
             return frozenset()
         return frozenset(at for entry in self.recipe.entries if entry.isdisjoint(results) for at in entry)
 
-    def _is_plain_backward(self, results: Collection[int]) -> bool:
-        """Whether it is a first derivative, and the last of every entry."""
+    def _is_unplannable(self, results: Collection[int]) -> bool:
+        """Whether this backward is a second derivative's, or leaves out some entries."""
         assert self.recipe.slices
-        is_second = not self.recipe.slices.derivatives.isdisjoint(self.recipe.nodes_of(results))
-        return not (is_second or torch.is_grad_enabled() or graph_is_kept() or self._apart_from(results))
+        is_of_a_gradient = not self.recipe.slices.derivatives.isdisjoint(self.recipe.nodes_of(results))
+        return torch.is_grad_enabled() or is_of_a_gradient or bool(self._apart_from(results))
 
     def _is_cut_off(self, index: int) -> bool:
         """Whether its tap has handed all of its gradient to the results before it."""
@@ -188,7 +186,6 @@ class Repeat:
             self._graph = None
 
     def _eager_graph(self, tangents: Mapping[int, Tensor]) -> _EagerGraph:
-        self._was_repeated = True
         if self.call.is_listed:
             return self._graph_of_entries(tangents)
         is_differentiated = torch.is_grad_enabled()
@@ -198,21 +195,23 @@ class Repeat:
         if self._graph and self._graph.is_lent and not graph_is_kept():
             self._graph = None
         if self._graph is None:
-            why = _SECOND_ORDER if is_differentiated else _WATCHED
             if self._backward().has_stopped or is_differentiated:
-                warn_once(why.reason, f"{why.reason}; {why.hint}.")
-                note_refusal(why)
+                _announce(_SECOND_ORDER if is_differentiated else _WATCHED)
             with torch.enable_grad():
                 self._graph = self._run(grafts, self._whole)
         self._graph.is_lent |= is_differentiated
         return self._graph
 
     def _graph_of_entries(self, tangents: Mapping[int, Tensor]) -> _EagerGraph:
-        if self.call.listing.has_limit:
-            warn_once(_OVER_BUDGET.reason, f"{_OVER_BUDGET.reason}; {_OVER_BUDGET.hint}.")
-            note_refusal(_OVER_BUDGET)
-        note_rewrite(_STREAMED)
         is_differentiated, stops = torch.is_grad_enabled(), self._backward().stops
+        self._graph = None  # from before it had company
+        if is_differentiated and not self.recipe.is_a_list:
+            _announce(_SECOND_ORDER)
+        elif self._backward().has_stopped and not is_differentiated:
+            _announce(_WATCHED)
+        elif self.call.listing.has_limit:
+            _announce(_OVER_BUDGET)
+        note_rewrite(STREAMED)
         grafts = self._callers_results(tangents) if is_differentiated else {}
         wanted = {*tangents, *self._stops_before(tangents)}
         key = frozenset(wanted), frozenset(stops), frozenset(grafts)
@@ -292,6 +291,11 @@ class Repeat:
         if graph in self._lent.values():
             _hand_over(graph, gradients, given)
         return gradients
+
+
+def _announce(why: Refusal) -> None:
+    warn_once(why.reason, f"{why.reason}; {why.hint}.")
+    note_refusal(why)
 
 
 def _hand_over(graph: _EagerGraph, gradients: Iterable[Tensor | None], tangents: Sequence[Tensor]) -> None:

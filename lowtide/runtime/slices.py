@@ -70,12 +70,14 @@ class Slices:
     def down_to_exits(self, results: Collection[Node], watched: Collection[Node]) -> Slice:
         """The same without the entries. An entry stays if the gradient of a tensor inside it is `watched`.
 
-        The results themselves are the exits, unless more entries meet in them.
+        Wide results are exits too, if there are several, and no more entries meet in them.
         """
         storages = _storages(results)
         own = {node for node in self._activations - self.derivatives if _storages([node]) & storages}
-        ends = [self._narrowings | set(filter(_has_own_memory, own)), self._narrowings]
-        return max((self._down_to(each, results, watched) for each in ends), key=lambda x: len(self.entries(x.exits)))
+        at_results = self._down_to(self._narrowings | set(filter(_has_own_memory, own)), results, watched)
+        deeper = self._down_to(self._narrowings, results, watched)
+        is_enough = len(self.entries(at_results.exits)) >= max(2, len(self.entries(deeper.exits)))
+        return at_results if is_enough else deeper
 
     def _down_to(self, ends: Collection[Node], results: Collection[Node], watched: Collection[Node]) -> Slice:
         needed, written_by, seen = set(results), set(self._uses_of(results)), _made_by(watched)
@@ -104,6 +106,9 @@ class Slices:
                 members, activations = [*group[0], *members], activations | group[1]
             groups.append((members, activations))
         return [members for members, _ in groups]
+
+    def may_change(self, node: Node) -> bool:
+        return bool(self._uses_of([node]))
 
     def is_cut_off(self, result: Node, cuts: Collection[Node]) -> bool:
         """Whether all of its gradient passes through `cuts`, which nothing writes to, on the way to the inputs."""

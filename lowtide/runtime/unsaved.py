@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lowtide.compat.autograd import is_wanted
 from lowtide.compat.batching import is_batched
@@ -56,15 +57,18 @@ def _pull_back(
     with torch.enable_grad():
         # Views, so that a path from one operand to another is not followed here as well.
         operands = [each.view_as(each) if each.requires_grad else each for each in operands]
-        results = function(operands, True)
-    pairs = zip((results[at] for at in given), tangents, strict=True)
-    roots = [(result, tangent) for result, tangent in pairs if result is not None and result.requires_grad]
+        edges = [_edge_of(result) for result in function(operands, True)]  # the results themselves may be wide
+    roots = [(edge, tangent) for at, tangent in zip(given, tangents, strict=True) if (edge := edges[at])]
     if not roots:
         return [None] * len(wanted)
     return torch.autograd.grad(
-        [result for result, _ in roots],
+        [edge for edge, _ in roots],
         [operands[at] for at in wanted],
         [tangent for _, tangent in roots],
         create_graph=is_differentiated,
         allow_unused=True,
     )
+
+
+def _edge_of(result: Tensor | None) -> GradientEdge | None:
+    return get_gradient_edge(result) if result is not None and result.requires_grad else None
