@@ -76,7 +76,7 @@ def one_backward_each(pairs, weights, vector):
     return [grad(loss, weights) for loss, _ in pairs()[::-1]], outcome(grad, pairs()[0][0], weights)
 
 
-PRODUCTS = [by_entry, hessians_by_entry, of_the_sum, from_listed_gradients, third_derivative, with_a_hooked_output]
+PRODUCTS = [by_entry, hessians_by_entry, of_the_sum, from_listed_gradients, with_a_hooked_output]
 
 
 class Awkward(nn.Module):
@@ -131,7 +131,7 @@ def test_an_entry_does_not_run_the_others_for_the_sake_of_running_averages():
     assert flops(listed[-1]) == flops(listed[0]) < 2 * flops(pair(model, *data[0]))
 
 
-def test_batched_tangents_and_autocast():
+def test_under_autocast():
     def scenario(prepare):
         model, data = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3)), batches()
         weights = list(model.parameters())
@@ -145,12 +145,15 @@ def test_batched_tangents_and_autocast():
 
     assert_plays_like_eager(scenario)
 
-    def batched(prepare):
+
+def test_batched_tangents_and_a_third_derivative():
+    def scenario(prepare):
         model, data = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 3)), batches()
         listed, weights = prepare(lambda: [pair(model, x, y) for x, y in data])(), list(model.parameters())
-        return several_vectors_at_once(lambda: listed, weights, [torch.randn_like(weight) for weight in weights])
+        vector = [torch.randn_like(weight) for weight in weights]
+        return [use(listed.copy, weights, vector) for use in (several_vectors_at_once, third_derivative)]
 
-    assert_plays_like_eager(batched)
+    assert_plays_like_eager(scenario)
 
 
 def test_a_draw_behind_a_gradient_and_a_sum_that_is_kept_in_place():
