@@ -301,8 +301,9 @@ def _announce(why: Refusal) -> None:
 def _hand_over(graph: _EagerGraph, gradients: Iterable[Tensor | None], tangents: Sequence[Tensor]) -> None:
     """The graph is at hand for as long as these derivatives of it hold its activations anyway."""
     for gradient in gradients:
-        if gradient is not None and gradient.grad_fn and not any(gradient is each for each in tangents):
-            gradient.grad_fn.metadata["lowtide graph"] = graph
+        node: Any = None if gradient is None else gradient.grad_fn
+        if node is not None and not any(gradient is each for each in tangents):
+            node.metadata["lowtide graph"] = graph
 
 
 def _in_place_of(made: Tensor, callers: Tensor) -> Tensor:

@@ -208,7 +208,7 @@ def _activations_among(nodes: Sequence[Node]) -> set[Node]:
     return {node for node in nodes if any(tensor.grad_fn for tensor in _tensors(node))} - weights
 
 
-def _running_averages(node: Node) -> set[Node]:
+def _running_averages(node: Node) -> set[Node | None]:
     """Those that a norm only updates. If they counted as read, each entry would need all the entries before it."""
     if node.target not in (F.batch_norm, F.instance_norm):
         return set()
