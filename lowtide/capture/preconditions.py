@@ -5,8 +5,7 @@ The op itself cannot be relied on to raise: tracing may decompose it, or drop it
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from lowtide.compat.schemas import OpOverload, bind_arguments, is_traced_whole
+from lowtide.graph.domains import DIVISIONS, INDEXING, Named, divides_integers, index_ranges
 from lowtide.rewrites.decompositions.labels import CHECKED_LABELS
 from lowtide.target.devices import target_of
 
@@ -31,8 +31,6 @@ def _mark(name: str, arguments: str) -> Any:
 # Every index is `ignored`, or from `start` up to `stop`. Only labels have one that is ignored.
 IN_RANGE = _mark("in_range", "Tensor indices, SymInt start, SymInt stop, SymInt? ignored, bool is_index_error")
 REQUIRE = _mark("require", "Tensor condition, str message")
-
-Named = Mapping[str, Any]
 
 
 def with_preconditions(decompositions: Mapping[Any, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
@@ -55,38 +53,13 @@ def _marked(op: OpOverload, rule: Callable[[Named], None], decomposition: Any, /
     return decomposition(*args, **kwargs) if decomposition else NotImplemented
 
 
-def _along_a_dimension(named: Named, *, is_index_error: bool = True, wraps: bool = False) -> None:
-    size = named["self"].shape[named["dim"]] if named["self"].dim() else 1
-    IN_RANGE(named["index"], -size if wraps else 0, size, None, is_index_error)
-
-
-def _flat(named: Named) -> None:
-    IN_RANGE(named["index"], -named["self"].numel(), named["self"].numel(), None, True)
-
-
-def _advanced_indexing(named: Named) -> None:
-    sizes = list(named["self"].shape)
-    for indices in named["indices"]:
-        is_mask = indices is not None and indices.itemsize == 1
-        if indices is not None and not is_mask:
-            IN_RANGE(indices, -sizes[0], sizes[0], None, True)
-        del sizes[: indices.dim() if is_mask else 1]
-
-
-def _rows(named: Named, *, is_index_error: bool) -> None:
-    IN_RANGE(named["indices"], 0, named["weight"].shape[0], None, is_index_error)
+def _ranges(op: OpOverload, named: Named) -> None:
+    for each in index_ranges(op, named):
+        IN_RANGE(each.indices, each.start, each.stop, None, each.is_index_error)
 
 
 def _labels(named: Named) -> None:
     IN_RANGE(named["labels"], 0, named["classes"], named["ignore_index"], True)
-
-
-def _margin_labels(named: Named, *, start: int) -> None:
-    IN_RANGE(named["target"], start, named["self"].shape[-1] if named["self"].dim() else 1, None, False)
-
-
-def _unpooling(named: Named) -> None:
-    IN_RANGE(named["indices"], 0, math.prod(named["output_size"]), None, False)
 
 
 def _probabilities(named: Named) -> None:
@@ -96,12 +69,12 @@ def _probabilities(named: Named) -> None:
             REQUIRE((tensor.amin() >= 0) & (tensor.amax() <= 1), f"all elements of {noun} should be between 0 and 1")
 
 
-def _divisor(named: Named) -> None:
+def _divisor(op: OpOverload, named: Named) -> None:
     """Only a CPU raises for an integer division by zero. There a generated kernel would end the process."""
+    if not divides_integers(op, named):
+        return
     dividend, divisor = named["self"], named["other"]
     tensors = [each for each in (dividend, divisor) if isinstance(each, Tensor)]
-    if named.get("rounding_mode", "floor") is None or not all(map(_is_integer, (dividend, divisor))):
-        return
     if any(_is_empty(each) or not target_of(each.device).is_cpu for each in tensors):
         return
     if isinstance(divisor, Tensor):
@@ -110,34 +83,19 @@ def _divisor(named: Named) -> None:
         REQUIRE(dividend.new_zeros((), dtype=torch.bool), "ZeroDivisionError")
 
 
-def _is_integer(operand: Any) -> bool:
-    if isinstance(operand, Tensor):
-        return not (operand.is_floating_point() or operand.is_complex())
-    return isinstance(operand, (int, torch.SymInt))
-
-
 def _is_empty(tensor: Tensor) -> bool:
     return any(type(size) is int and size == 0 for size in tensor.shape)
 
 
-def _overloads(names: str) -> list[OpOverload]:
-    packets = [getattr(aten, name) for name in names.split()]
+def _overloads(names: Iterable[str]) -> list[OpOverload]:
+    packets = [getattr(aten, name) for name in names]
     found = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [op for op in found if is_traced_whole(op)]
 
 
-_BY_NAME: dict[str, Callable[[Named], None]] = {
-    "gather scatter scatter_add scatter_reduce": partial(_along_a_dimension, is_index_error=False),
-    "index_select index_add index_copy index_reduce": _along_a_dimension,
-    "index_fill": partial(_along_a_dimension, wraps=True),
-    "take put": _flat,
-    "index index_put": _advanced_indexing,
-    "embedding": partial(_rows, is_index_error=True),
-    "_embedding_bag _embedding_bag_forward_only": partial(_rows, is_index_error=False),
-    "multi_margin_loss": partial(_margin_labels, start=0),
-    "multilabel_margin_loss_forward": partial(_margin_labels, start=-1),
-    "max_unpool2d max_unpool3d": _unpooling,
-    "binary_cross_entropy": _probabilities,
-    "div floor_divide remainder fmod": _divisor,
+_RULES: dict[OpOverload, Callable[[Named], None]] = {
+    **{op: partial(_ranges, op) for op in _overloads(INDEXING)},
+    **{op: partial(_divisor, op) for op in _overloads(DIVISIONS)},
+    **dict.fromkeys(_overloads(["binary_cross_entropy"]), _probabilities),
+    CHECKED_LABELS: _labels,
 }
-_RULES = {op: rule for names, rule in _BY_NAME.items() for op in _overloads(names)} | {CHECKED_LABELS: _labels}

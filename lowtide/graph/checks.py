@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from lowtide.compat.schemas import HigherOrderOperator, OpOverload, Traits, traits_of
 from lowtide.graph.cached import remembered
+from lowtide.graph.domains import are_within
 from lowtide.graph.ir import Graph, Intrinsic, Op, leaves
 
 _COLLECTIVES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd")
@@ -38,7 +39,7 @@ class InRange(Check):
     noun: str = "Index"
 
     def __call__(self, indices: Tensor, start: int, stop: int, ignored: int | None = None) -> None:
-        if not indices.numel() or start <= int(indices.min()) <= int(indices.max()) < stop:
+        if are_within(indices, start, stop):
             return
         indices = indices.long()
         outside = (indices < start) | (indices >= stop)

@@ -15,7 +15,18 @@ import torch
 
 from lowtide.compat.schemas import OWN_NAMESPACES, OpOverload, Traits, argument_names, bind_arguments, traits_of
 from lowtide.graph.cached import cached_property
-from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, product, same_size, text_of
+from lowtide.graph.sizes import (
+    Shape,
+    Size,
+    Sizes,
+    concrete,
+    dense_strides,
+    evaluate,
+    memory_order,
+    product,
+    same_size,
+    text_of,
+)
 
 
 @dataclass(frozen=True)
@@ -68,9 +79,7 @@ class Value:
         return self.numel * self.dtype.itemsize if self.dtype else 0
 
     def layout(self, sizes: Sizes) -> tuple[int, ...]:
-        """Its dimensions from the outermost in memory to the innermost."""
-        strides = concrete(self.stride, sizes)
-        return tuple(sorted(range(self.rank), key=lambda dim: -strides[dim]))
+        return memory_order(concrete(self.stride, sizes))
 
     def is_dense(self, sizes: Sizes) -> bool:
         """Whether its elements fill their span of memory once each."""

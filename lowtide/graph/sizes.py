@@ -65,6 +65,11 @@ def symbols_in(leaves: Iterable[object]) -> set[sympy.Symbol]:
     return {symbol for leaf in leaves if isinstance(leaf, sympy.Basic) for symbol in leaf.free_symbols}
 
 
+def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+
 def dense_strides(shape: Sequence[Size], order: Sequence[int] | None = None) -> Shape:
     """The strides of a tensor without gaps whose dimensions, outermost first, lie in `order`."""
     strides: list[Size] = [1] * len(shape)

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from lowtide.compat.generators import with_generator
-from lowtide.compat.schemas import OpOverload, argument_names
+from lowtide.compat.schemas import OpOverload
 from lowtide.execute.draws import Draw
 from lowtide.execute.intrinsics import add_product, random_state
 from lowtide.graph.intrinsics import ADD_PRODUCT, Loop, OnDemand, Replay
-from lowtide.graph.ir import Graph, Op, Value, leaves, map_leaves
+from lowtide.graph.ir import Graph, Op, Value, leaves
 from lowtide.graph.kinds import is_inlinable, is_product, is_reduction
 from lowtide.graph.sizes import is_symbolic
+from lowtide.graph.trials import LONGEST, attempt, tiny_tensor
 
-_LONGEST = 2
 _META = torch.device("meta")
 _passed: set[Hashable] = set()
 
@@ -95,17 +95,10 @@ def _error_of(call: Callable[..., Any], op: Op, change: Callable[[Any], Any]) ->
 
     def small(leaf: Any) -> Any:
         if isinstance(leaf, Value):
-            return torch.zeros(list(map(small, leaf.shape)), dtype=change(leaf.dtype), device=change(leaf.device))
+            return tiny_tensor(list(map(small, leaf.shape)), change(leaf.dtype), change(leaf.device))
         if is_symbolic(leaf):
-            return _LONGEST if leaf.is_integer else float(_LONGEST)
-        return max(-_LONGEST, min(leaf, _LONGEST)) if type(leaf) is int else change(leaf)
+            return LONGEST if leaf.is_integer else float(LONGEST)
+        return max(-LONGEST, min(leaf, LONGEST)) if type(leaf) is int else change(leaf)
 
-    def shrunk(name: str, argument: Any) -> Any:
-        return argument if name.startswith("dim") else map_leaves(argument, small)
-
-    names = argument_names(op.target) if isinstance(op.target, OpOverload) else [""] * len(op.args)
-    try:
-        call(*map(shrunk, names, op.args), **{name: shrunk(name, x) for name, x in op.kwargs.items()})
-    except Exception as error:
-        return error
-    return None
+    result = attempt(call, op.args, op.kwargs, small)
+    return result if isinstance(result, Exception) else None
