@@ -38,6 +38,7 @@ class Wide(Region):
                 self._pass_over_what_obstacles_hide()
         self.obstacles = {op: value for op, value in self.obstacles.items() if op not in self.placements}
         self._add_row_wise_links()
+        self._add_readers_of_narrow_views()
 
     def is_wide(self, value: Value) -> bool:
         return evaluate(value.numel, self.graph.sizes) > self.narrow
@@ -107,6 +108,14 @@ class Wide(Region):
         for value, tiling in (*self.operands(op), *((value, self.tilings.get(value)) for value in op.values)):
             if tiling is not None and tiling.shape == value.shape and self.is_followed(value):
                 yield value, tiling
+
+    def _add_readers_of_narrow_views(self) -> None:
+        """Outside the loops, a reader of a few columns would need all of the wide tensor that they lie in."""
+        for op in self.graph.ops:
+            for value in op.operands if op not in self.placements and op not in self.obstacles else ():
+                is_hidden = value in self.tilings and not self.is_wide(value) and self.is_wide(self.graph.root(value))
+                if is_hidden and self._add(op, value, self.tilings[value]):
+                    break
 
     def _add_row_wise_links(self) -> None:
         """Include the cheap ops that lead out of the region and back into it, such as the log of each row's sum."""
