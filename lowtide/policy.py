@@ -88,9 +88,14 @@ class Policy:
     small_result: float = 1 / 8
     # A record ends at this many calls, and once its head has run this often for small results. A run on a few rows
     # counts as their share, but as no less than `least_head_run`.
-    longest_record: int = 600
+    longest_record: int = 4096
     most_head_runs: int = 8
-    least_head_run: float = 1 / 64
+    least_head_run: float = 1 / 128
+    # More in-place calls than this in a row are compiled as one op, if they can be.
+    traced_edits: int = 4
+    # A record that then still has more calls, or more in-place ones, is computed without being compiled.
+    most_traced_calls: int = 600
+    most_traced_writes: int = 16
     # A record's copies may take this many times the bytes of its widest tensor. Eager's loss holds about as many.
     most_copied: float = 3
     # A graph's outputs are no longer recorded once they have needed this many different compilations.

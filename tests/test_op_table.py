@@ -18,7 +18,7 @@ aten = torch.ops.aten
 OPTIONAL = {
     "log_add_exp", "log_sum_exp", "flex_attention", "flex_attention_backward", "_upsample_lanczos2d_aa",
     "_upsample_lanczos2d_aa_backward", "_flash_attention_forward_no_dropout_inplace", "_mm_plus_mm",
-    "bounded_ctc_loss", "bounded_ctc_loss_backward",
+    "bounded_ctc_loss", "bounded_ctc_loss_backward", "edit_rows", "edit_rows_backward",
 }  # fmt: skip
 
 

@@ -475,8 +475,10 @@ def test_only_a_matmul_is_a_head():
 def test_a_budget_says_that_it_does_not_count_logits_that_are_computed_whole(monkeypatch):
     monkeypatch.setattr(errors, "_warned", set())
     model, batch = compiled(Language(), budget=LOGITS_BYTES // 2), tokens()
-    with pytest.warns(lowtide.LowtideWarning, match=r"whole for index \(.*test_outside.py:\d+\). The budget does not"):
-        model(batch)[batch > 5]
+    with pytest.warns(
+        lowtide.LowtideWarning, match=r"whole for _unique2 \(.*test_outside.py:\d+\). The budget does not"
+    ):
+        model(batch).unique()
 
 
 def test_a_record_is_freed_without_the_collector():
@@ -515,7 +517,7 @@ def test_the_report_names_the_users_lines():
     report = lowtide.explain(with_passes(Scored(with_metrics), budget="min"), tokens())
     assert {"record_output", "shard"} <= fired(report)
     assert all("test_outside.py" in loop.source for loop in report.loops)
-    for loss, reader in ((hooked, "a hook"), (OTHERS["a mask"], "index")):
+    for loss, reader in ((hooked, "a hook"), (OTHERS["a product"], "mm")):
         refusals = lowtide.explain(with_passes(Scored(loss)), tokens()).refusals
         (refusal,) = [each for each in refusals if each.rule == "record_output"]
         assert reader in refusal.reason

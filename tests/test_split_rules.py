@@ -9,6 +9,9 @@ from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
 from lowtide.graph.ops.table import ENTRIES
 from lowtide.graph.validate import validate
+from lowtide.lazy.calls import Call, Source, called
+from lowtide.lazy.edits import edit_of, edited
+from lowtide.lazy.footprints import places_of_rows
 from lowtide.options import Options
 from lowtide.passes.loops.batch.by_layer import BatchByLayer
 from lowtide.passes.loops.batch.region import Seeds
@@ -41,7 +44,20 @@ matrix, row, column = real(T, V), real(V), real(B, T, 1)
 waves, square = torch.complex(x, y), x @ x.mT + torch.eye(T)
 LIKE_X = {"dtype": torch.float64, "device": torch.device("cpu")}
 
+
+def edit_of_a_sample():
+    """A recorded call that doubles one sample of `x`. It keeps its edits alive."""
+    base = Source(x, 0).ref
+    sample = called(aten.select.int, (base, 0, 1), {}, None, False)
+    edit = edit_of(Call(aten.mul_.Tensor, [], (sample, 2.0)), differentiates=False)
+    return edited(base, places_of_rows(x, V), [edit], x.device).call
+
+
+EDIT = edit_of_a_sample()
+
 CALLS = [
+    (own.edit_rows.default, x, EDIT.operands[1].call.value, [0]),
+    (own.edit_rows_backward.default, y, x, EDIT.operands[1].call.value, [0]),
     (aten.add.Tensor, x, row),
     (aten.add.Tensor, x, real(T, 1)),
     (aten.mul.Tensor, real(B, 1, V), real(1, T, V)),

@@ -23,6 +23,7 @@ from lowtide.compat.dynamo import (
     what_disables_dynamo,
 )
 from lowtide.errors import survive
+from lowtide.lazy.criteria import Criterion, not_following
 from lowtide.options import Options
 from lowtide.remarks import Refusal
 
@@ -41,11 +42,14 @@ def supervised(
 ) -> Callable[..., Any]:
     """Runs `compiled` under lowtide's settings, or `function` with a report."""
     fallbacks = Fallbacks(options, getattr(function, "__code__", None))
+    criterion = Criterion(function, options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal compiled
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             return function(*args, **kwargs)
+        if records := criterion.records_in(args, kwargs):
+            return criterion.follow(records, args, kwargs)
         if not is_running_eagerly():
             if setting := what_disables_dynamo():
                 fall_back(Refusal("capture", f"{setting} disables compiling, so the code runs eagerly"), options)
@@ -54,7 +58,7 @@ def supervised(
                 fallbacks.under_stance(stance)
         fallbacks.check_skipped()
         try:
-            with tracing_backward(fallbacks):
+            with tracing_backward(fallbacks), not_following():
                 result = compiled(*args, **kwargs)
         except TRACING_ERRORS as error:
             if whole or not failed_before_running(error, patching.__file__):

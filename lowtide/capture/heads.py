@@ -5,6 +5,7 @@ The graph is cut there. What comes before is compiled, and the rest runs call by
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import takewhile
@@ -30,10 +31,13 @@ from lowtide.compat.dynamo_graphs import (
 from lowtide.compat.subclass import composite_kernel
 from lowtide.compat.symbolic import hint_of
 from lowtide.lazy import rules
+from lowtide.lazy.forms import is_constant
+from lowtide.lazy.memory import Record
 from lowtide.lazy.programs import RECORDED, Site
-from lowtide.lazy.recorder import graph_line
+from lowtide.lazy.recorder import graph_line, memory_of
 from lowtide.lazy.starts import is_product, is_worth_recording, recorded_head
-from lowtide.lazy.tensor import LazyTensor
+from lowtide.lazy.tensor import as_users_call
+from lowtide.lazy.unseen import Followed, following
 from lowtide.options import Options
 from lowtide.origins import line_of, origin_of
 from lowtide.policy import policy
@@ -133,29 +137,39 @@ class _OnlyRecordable(TorchDispatchMode):
         if kernel := composite_kernel(func):
             with self:
                 return kernel(*args, **kwargs or {})
-        if not (func.namespace == "prim" or rules.is_view(func) or rules.can_wait(func) or is_product(func)):
+        is_recordable = rules.is_view(func) or rules.can_wait(func) or is_constant(func) or is_product(func)
+        if not (func.namespace == "prim" or is_recordable):
             raise rules.Unrecordable(func)
         self.ops.append(func)
         return func(*args, **kwargs or {})
 
 
 def _only_returns(after: Sequence[Node], heads: Sequence[Node]) -> bool:
-    """Whether the heads' results stay wide and lazy until they are returned, and all else that follows is light."""
-    wide, least = set(heads), min(_elements(_value(head)) for head in heads)
+    """Whether the heads' results stay wide and lazy until they are returned, and all else that follows is light.
+
+    Another wide tensor is light if it can be recorded too, as the scores of copied words can.
+    """
+    wide, made, narrow = set(heads), set[Node](), _narrow(heads)
     for node in after[:-1]:
         value = _value(node)
         if node in heads or value is None or isinstance(value, (SymInt, torch.Size, int)):
             continue
         if not isinstance(value, Tensor):
             return False
-        is_wide = _elements(value) > least / policy().head_widening
-        if is_wide == wide.isdisjoint(node.all_input_nodes):
-            return False
-        if is_wide:
-            if (ops := _recordable_ops(node)) is None or any(map(is_product, ops)):
+        is_wide, reads_a_head = _elements(value) > narrow, not wide.isdisjoint(node.all_input_nodes)
+        if not is_wide:
+            if reads_a_head or not made.isdisjoint(node.all_input_nodes):
                 return False
-            wide.add(node)
-    return not wide.isdisjoint(after[-1].all_input_nodes)
+            continue
+        if (ops := _recordable_ops(node)) is None or any(map(is_product, ops)):
+            return False
+        (wide if reads_a_head else made).add(node)
+    returned = set(after[-1].all_input_nodes)
+    return not wide.isdisjoint(returned) and made.isdisjoint(returned)
+
+
+def _narrow(heads: Sequence[Node]) -> float:
+    return min(_elements(_value(head)) for head in heads) / policy().head_widening
 
 
 def _crossing(before: Sequence[Node], after: Sequence[Node]) -> list[Node]:
@@ -197,6 +211,7 @@ def _rest_of(
     for node in [*contexts, *_grad_switches(nodes[: -len(after)])[-1:], *after]:
         copy = copies[node] = graph.node_copy(node, copies.__getitem__)
         copy.type, copy.meta = None, {"line": line_of(node), "is_head": node in heads}
+        copy.meta["is_wide"] = isinstance(_value(node), Tensor) and _elements(_value(node)) > _narrow(heads)
         copy.meta["private"] = [copies[source] for source in node.all_input_nodes if source in private]
     return GraphModule(nn.Module(), graph)
 
@@ -217,26 +232,34 @@ class _Recorder(Interpreter):
     def __init__(self, module: GraphModule, site: Site) -> None:
         super().__init__(module)
         self.site, self.extra_traceback = site, False
+        self.records: list[Record] = []
 
     def run_node(self, node: Node) -> Any:
         token = graph_line.set(node.meta.get("line"))
         try:
-            return self._run_head(node) if node.meta.get("is_head") else super().run_node(node)
+            if node.meta.get("is_head"):
+                return self._run_head(node)
+            if not (self.records and node.meta.get("is_wide")):
+                return super().run_node(node)
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            with following(Followed(self.records, sys._getframe())):
+                return as_users_call(partial(self._call, node), args, kwargs)
         finally:
             graph_line.reset(token)
+
+    def _call(self, node: Node, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, node.op)(node.target, args, kwargs)
 
     def _run_head(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-
-        def head(*args: Any, **kwargs: Any) -> Any:
-            return getattr(self, node.op)(node.target, args, kwargs)
-
+        head = partial(self._call, node)
         is_plain = all(type(operand) in (Tensor, nn.Parameter) for operand in operands)
         if not is_plain or is_in_backward() or not is_differentiated_as_usual():
             return head(*args, **kwargs)
         result = recorded_head(self.site, head, args, kwargs, [self.env[each] for each in node.meta["private"]])
-        if isinstance(result, LazyTensor):
+        if memory := memory_of(result):
+            self.records += memory.records
             detail = f"the output {list(result.shape)} records what is done to it, and the record is compiled"
             note_weights(operands)
             note_rewrite(Rewrite(RECORDED, detail, self.site.source))

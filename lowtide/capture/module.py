@@ -57,14 +57,26 @@ def _entrances(module: nn.Module) -> Iterator[nn.Module]:
     is_container = isinstance(module, (nn.ModuleList, nn.Sequential))
     siblings = Counter(map(type, module.children()))
     for child in module.children():
-        is_layer = is_container and siblings[type(child)] > 1
+        feeds_another = isinstance(module, nn.Sequential) and child is not module[-1]
+        is_layer = is_container and siblings[type(child)] > 1 and (feeds_another or not _is_head(child))
         is_foreign = isinstance(child, torch.jit.ScriptModule) or is_torch_compiled(child)
         if is_layer or is_foreign or next(child.parameters(), None) is None:
             continue
-        is_head = isinstance(child, nn.Linear) and child.out_features > policy().head_widening * child.in_features
-        if is_head or (next(child.children(), None) is not None and type(child).forward is not nn.Module.forward):
+        has_parts = next(child.children(), None) is not None
+        if (has_parts or _is_head(child)) and type(child).forward is not nn.Module.forward:
             yield child
         yield from _entrances(child)
+
+
+def _is_head(module: nn.Module) -> bool:
+    """A widening `Linear`, or another module with such a matrix, which it may store either way round."""
+    widening = policy().head_widening
+    if isinstance(module, nn.Linear):
+        return module.out_features > widening * module.in_features
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase)) or list(module.children()):
+        return False
+    shapes = [weight.shape for weight in module.parameters(recurse=False) if not nn.parameter.is_lazy(weight)]
+    return any(len(shape) == 2 and max(shape) > widening * min(shape) > widening for shape in shapes)
 
 
 class CompiledForward(BoundToModule):

@@ -126,7 +126,17 @@ def bind_arguments(target: OpOverload, args: tuple[Any, ...], kwargs: Mapping[st
 @cache
 def in_place_variant(target: OpOverload) -> OpOverload | None:
     """`add_.Tensor` for `add.Tensor`: the overload with the same arguments that writes to the first."""
-    packet = getattr(aten, f"{target.overloadpacket.__name__}_", None) if target.namespace == "aten" else None
+    return _with_the_same_arguments(target, f"{target.overloadpacket.__name__}_")
+
+
+@cache
+def functional_variant(target: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor`."""
+    return _with_the_same_arguments(target, target.overloadpacket.__name__.removesuffix("_"))
+
+
+def _with_the_same_arguments(target: OpOverload, packet_name: str) -> OpOverload | None:
+    packet = getattr(aten, packet_name, None) if target.namespace == "aten" else None
     wanted = [(each.name, str(each.type)) for each in target._schema.arguments]
     for name in packet.overloads() if packet else ():
         variant = getattr(packet, name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -44,6 +44,11 @@ def sharing_its_version(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
+def expect_changes(tensor: Tensor, dims: list[int]) -> None:
+    """Have Dynamo compile for any size of these dimensions, where the code allows it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
 def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
@@ -57,6 +62,14 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
 
 def without_subclass_functions() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextmanager
+def without_function_mode(kind: type) -> Iterator[None]:
+    """Leave the innermost `TorchFunctionMode`, if it is of this kind."""
+    is_on = isinstance(torch.overrides._get_current_function_mode(), kind)
+    with torch.overrides._pop_mode_temporarily() if is_on else nullcontext():
+        yield
 
 
 def has_own_functions(kind: type) -> bool:

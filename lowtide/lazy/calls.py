@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _numbers = count()
 class Call:
     """`op(*args, **kwargs)`, with a `Ref` for each tensor.
 
-    `results` are meta tensors; a write has none. `after` are the latest writes to the memory that the call reads.
+    `results` are meta tensors; a write has none. `after` are the latest writes to the rows that the call reads.
     """
 
     op: Any
@@ -96,6 +97,55 @@ class Ref:
     def like(self) -> Tensor:
         return self.call.results[self.index]
 
+    @property
+    def base(self) -> Ref:
+        """The result that it is a view of, or itself."""
+        ref = self
+        while ref.call.is_view:
+            ref = ref.call.operands[0]
+        return ref
+
+    @property
+    def memory(self) -> tuple[Call, int]:
+        """It is equal for all views of one result."""
+        base = self.base
+        return base.call, base.index
+
+
+class Copies:
+    """Makes calls again, some of them changed. Calls run in the order in which they were made, so all need a copy."""
+
+    def __init__(self) -> None:
+        self.made: dict[Call, Call] = {}
+
+    def ref(self, ref: Ref) -> Ref:
+        return replace(ref, call=self.made[ref.call])
+
+    def add(self, call: Call, instead: Mapping[Ref, Ref] = MappingProxyType({})) -> None:
+        """The operands that `instead` gives have had their writes."""
+        if isinstance(call, Source):
+            self.made[call] = call
+            return
+        read = {ref.memory for ref in call.operands if ref not in instead}
+        after = [self.made[write] for write in call.after if write.operands[0].memory in read]
+        operands = {ref: instead.get(ref) or self.ref(ref) for ref in call.operands}
+        args, kwargs = tree_map(lambda x: operands[x] if isinstance(x, Ref) else x, (call.args, call.kwargs))
+        self.made[call] = replace(call, args=args, kwargs=kwargs, after=after)
+
+
+def called(
+    op: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    line: Line | None,
+    is_differentiable: bool,
+    after: Sequence[Call] = (),
+) -> Ref:
+    """The only result of a new call."""
+    likes, named = tree_map(lambda x: x.like if isinstance(x, Ref) else x, (args, kwargs))
+    like = op(*likes, **{name: each for name, each in named.items() if name != "device"})
+    return Ref(Call(op, [like], args, kwargs, after, line, is_differentiable), 0, is_differentiable)
+
 
 def meta_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
@@ -109,6 +159,16 @@ def needed_by(wanted: Iterable[Call], goes_on: Callable[[Call], bool] = lambda _
             fresh = set(call.earlier) - found
             found |= fresh
             pending += fresh
+    return sorted(found, key=lambda call: call.number)
+
+
+def writes_to(ref: Ref, after: Iterable[Call]) -> list[Call]:
+    """The writes to the memory of `ref` that a reader sees, if the latest are among `after`. They are in order."""
+    found, pending, memory = set[Call](), list(after), ref.memory
+    while pending:
+        if (write := pending.pop()) not in found and write.operands[0].memory == memory:
+            found.add(write)
+            pending += write.after
     return sorted(found, key=lambda call: call.number)
 
 

@@ -6,7 +6,7 @@ out a result in another order. So the real kernel runs too, on at most two eleme
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
 from lowtide.compat.schemas import argument_names, traits_of
 from lowtide.graph.ops import Kind, info_of
+from lowtide.graph.sizes import memory_order
+from lowtide.graph.trials import attempt, tiny_tensor
 from lowtide.lazy.rules import Unrecordable
 
 
@@ -42,16 +44,14 @@ def foreseen(op: OpOverload, args: Any, kwargs: Mapping[str, Any], device: torch
         raise Unrecordable(name)
     result = on_meta_tensors(op, args, kwargs)
     # Zero is a valid index, and one a valid divisor.
-    fill = torch.ones if is_pointwise else torch.zeros
-    tiny_args, tiny_kwargs = tree_map(lambda x: _tiny(x, fill, device) if isinstance(x, Tensor) else x, (args, kwargs))
-    try:
-        tiny = op(*tiny_args, **tiny_kwargs)
-    except Exception as error:
-        # Other ops take sizes and positions, which the tiny operands do not have. Few of them take every type.
-        if is_pointwise or isinstance(error, NotImplementedError) or not operands[0].is_floating_point():
-            raise Unrecordable(name) from None
-        return result
-    return tree_map(_in_the_order_of, result, tiny)
+    fill = 1 if is_pointwise else 0
+    tiny = attempt(op, args, kwargs, lambda x: _tiny(x, fill, device) if isinstance(x, Tensor) else x)
+    if not isinstance(tiny, Exception):
+        return tree_map(_in_the_order_of, result, tiny)
+    # Other ops take sizes and positions, which the tiny operands do not have. Few of them take every type.
+    if is_pointwise or isinstance(tiny, NotImplementedError) or not operands[0].is_floating_point():
+        raise Unrecordable(name)
+    return result
 
 
 def _expands_to(operand: Tensor, target: Tensor) -> bool:
@@ -59,17 +59,8 @@ def _expands_to(operand: Tensor, target: Tensor) -> bool:
     return operand.ndim <= target.ndim and all(size in (1, wanted) for size, wanted in pairs)
 
 
-def _order(tensor: Tensor) -> list[int]:
-    """Its dimensions from the outermost in memory to the innermost."""
-    return sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
-
-
-def _tiny(like: Tensor, fill: Callable[..., Tensor], device: torch.device) -> Tensor:
-    shape, order = [min(size, 2) for size in like.shape], _order(like)
-    stored = fill(
-        [shape[dim] if like.stride(dim) else min(shape[dim], 1) for dim in order], dtype=like.dtype, device=device
-    )
-    return stored.permute([order.index(dim) for dim in range(like.ndim)]).expand(shape)
+def _tiny(like: Tensor, fill: int, device: torch.device) -> Tensor:
+    return tiny_tensor(like.shape, like.dtype, device, like.stride(), fill)
 
 
 def _in_the_order_of(like: Tensor, tiny: Tensor) -> Tensor:
@@ -77,7 +68,6 @@ def _in_the_order_of(like: Tensor, tiny: Tensor) -> Tensor:
         (size > 1) != (small > 1) for size, small in zip(like.shape, tiny.shape, strict=True)
     ):
         return like
-    wanted, present = ([dim for dim in _order(each) if like.shape[dim] > 1] for each in (tiny, like))
-    return (
-        like if wanted == present else torch.empty_permuted(like.shape, _order(tiny), dtype=like.dtype, device="meta")
-    )
+    order = memory_order(tiny.stride())
+    wanted, present = ([dim for dim in each if like.shape[dim] > 1] for each in (order, memory_order(like.stride())))
+    return like if wanted == present else torch.empty_permuted(like.shape, order, dtype=like.dtype, device="meta")

@@ -19,7 +19,8 @@ from torch import Tensor
 from lowtide.compat.autograd import current_backward, graph_is_kept
 from lowtide.compat.batching import is_batched
 from lowtide.lazy.calls import Call, Source, Watch, differentiated_for, needed_by
-from lowtide.lazy.memory import Record, Shortcut, run_head
+from lowtide.lazy.memory import Record, Shortcut
+from lowtide.lazy.runs import gradients_of
 from lowtide.lazy.sources import without_copies_of_weights
 
 
@@ -49,6 +50,11 @@ def forked(lazy: Tensor, plain: Tensor, shortcut: Shortcut | None) -> Tensor:
     """`plain`, which holds the values of `lazy`, with a gradient that takes the shortcut if it can."""
     way = shortcut and _way_through(shortcut)
     return _Fork.apply(lazy, way and way.token, lambda: plain, way)
+
+
+def is_forked(tensor: Tensor) -> bool:
+    """Whether it is a small result, as `forked` gave it."""
+    return hasattr(tensor.grad_fn, "way")
 
 
 def is_watched(shortcut: Shortcut) -> bool:
@@ -109,9 +115,9 @@ class _Gate(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         tangents = {call: _plain(arrived[call]) for call in sorted(arrived, key=lambda call: call.number)}
         with without_copies_of_weights(needed_by(tangents), is_last_run=False):
-            gradients = run_head(meeting.records, [], tangents).gradients
+            gradients = gradients_of(meeting.records, tangents)
         # Autograd adds another gradient into one of these only if that is no view.
-        owned = {source.number: each.data for source, each in gradients.items() if each is not None}
+        owned = {source.number: each.data for source, each in gradients.items()}
         return None, *map(owned.get, meeting.sources)
 
 

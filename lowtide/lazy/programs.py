@@ -16,13 +16,15 @@ from torch import Tensor
 from lowtide import registrations
 from lowtide.compat.dispatch import named_arguments
 from lowtide.compat.schemas import gives_one_tensor, number_arguments, shape_arguments
-from lowtide.compat.subclass import as_on_a_new_thread
+from lowtide.compat.subclass import as_on_a_new_thread, expect_changes
+from lowtide.graph.ops import Kind, info_of
 from lowtide.lazy.calls import Call, Ref, Source, differentiated_for, needed_by
 from lowtide.options import Options
 from lowtide.origins import Line
 from lowtide.policy import policy
 
 RECORDED, DEFERRED = "record_output", "defer_output"
+_JOINS = (torch.ops.aten.cat.default, torch.ops.aten.stack.default)
 
 
 @dataclass
@@ -45,8 +47,13 @@ class Outcome:
     gradients: Mapping[Source, Tensor | None]
 
 
-def run(site: Site, wanted: Sequence[Call], tangents: Mapping[Call, Tensor], *, compiled: bool) -> Outcome:
-    """The results of `wanted`, and the gradients that `tangents` give to the sources."""
+def run(
+    site: Site, wanted: Sequence[Call], tangents: Mapping[Call, Tensor], *, compiled: bool, for_any_batch: bool = False
+) -> Outcome:
+    """The results of `wanted`, and the gradients that `tangents` give to the sources.
+
+    Code is compiled for the present sizes until they change, unless it is `for_any_batch` from the start.
+    """
     program = _Program(wanted, tangents)
     function = _function(program.text, tuple(program.lines))
     if compiled:
@@ -55,13 +62,16 @@ def run(site: Site, wanted: Sequence[Call], tangents: Mapping[Call, Tensor], *, 
         function = _compiled(function, options, registrations.version())
     with as_on_a_new_thread(), torch.set_grad_enabled(bool(tangents)):
         sources = [source.value.detach().requires_grad_(source in program.trained) for source in program.sources]
-        values, gradients = function(*sources, *program.numbers, *tangents.values())
+        given = [tangent.detach() for tangent in tangents.values()]
+        for tensor in (*sources, *given) if for_any_batch else ():
+            expect_changes(tensor, [dim for dim, size in enumerate(tensor.shape) if size not in program.fixed_sizes])
+        values, gradients = function(*sources, *program.numbers, *given)
     return Outcome(values, dict(zip(program.trained, gradients, strict=True)))
 
 
 @lru_cache(maxsize=256)
 def _function(text: str, lines: tuple[Line | None, ...]) -> Callable[..., Any]:
-    names: dict[str, Any] = {"torch": torch, "device": torch.device}
+    names: dict[str, Any] = {"torch": torch, "device": torch.device, "owned": _owned}
     names |= {f"at{index}": _caller_at(line) for index, line in enumerate(lines)}
     exec(compile(text, "<lowtide record>", "exec"), names)
     return names["record"]
@@ -73,6 +83,10 @@ def _compiled(function: Callable[..., Any], options: Options, _: int) -> Callabl
     from lowtide.capture.function import compile_function
 
     return compile_function(function, options)
+
+
+def _owned(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.clone(memory_format=torch.contiguous_format)
 
 
 def _caller_at(line: Line | None) -> Callable[..., Any]:
@@ -88,6 +102,8 @@ class _Program:
         calls = needed_by([*wanted, *tangents])
         self.sources = [call for call in calls if isinstance(call, Source)]
         self.trained = [call for call in differentiated_for(tangents) if isinstance(call, Source)]
+        weights = [call.operands[-1].like for call in calls if info_of(call.op).kind is Kind.PRODUCT]
+        self.fixed_sizes = {0, 1, 2, *(size for weight in weights for size in weight.shape[-2:])}
         self.numbers: list[Any] = []
         self.lines: dict[Line | None, str] = {}
         self._names: dict[Call, list[str]] = {call: [f"source{index}"] for index, call in enumerate(self.sources)}
@@ -101,6 +117,10 @@ class _Program:
         outputs, inputs = (_list([self._names[call][0] for call in each]) for each in (tangents, self.trained))
         gradients = f"torch.autograd.grad({outputs}, {inputs}, {_list(given)}, allow_unused=True)" if tangents else "()"
         values = _list([self._names[call][0] for call in wanted])
+        # The gradient of a part of a `cat` is a view of the wide one, which would have to exist for it.
+        if parts := {ref.call for call in calls if call.op in _JOINS for ref in call.operands} & {*self.trained}:
+            whole = self._assigned(gradients)
+            gradients = _list([f"{'owned' if x in parts else ''}({whole}[{at}])" for at, x in enumerate(self.trained)])
         numbers = [f"number{index}" for index in range(len(self.numbers))]
         parameters = ", ".join([*(self._names[call][0] for call in self.sources), *numbers, *given])
         self.text = "\n    ".join([f"def record({parameters}):", *self._body, f"return {values}, {gradients}"])
@@ -119,7 +139,9 @@ class _Program:
 
     def _text(self, argument: Any, name: str, call: Call) -> str:
         if isinstance(argument, Ref):
-            is_cut = argument.call.is_differentiable and not (call.is_differentiable and argument.requires_grad)
+            is_written = call.is_write and argument is call.operands[0]
+            has_history = any(each.is_differentiable for each in (argument.call, *(() if is_written else call.after)))
+            is_cut = has_history and not (call.is_differentiable and argument.requires_grad)
             variable = self._names[argument.call][argument.index]
             return f"{variable}.detach()" if is_cut else variable
         if isinstance(argument, (list, tuple)):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowtide.compat.dispatch import OpOverload, named_arguments
-from lowtide.compat.schemas import traits_of
-from lowtide.graph.ops import Kind, info_of
+from lowtide.compat.dispatch import OpOverload, tree_leaves
+from lowtide.compat.schemas import bind_arguments, traits_of
+from lowtide.graph.domains import IndexRange, are_within, divides_integers, index_ranges
+from lowtide.graph.ops import info_of
 from lowtide.lazy.memory import Memory, Record, records_of
 from lowtide.lazy.programs import DEFERRED
 from lowtide.lazy.sources import without_repeats
@@ -59,23 +60,21 @@ def check_room(name: str, memories: Sequence[Memory], plain: Sequence[Tensor]) -
     records = records_of(memories)
     if any(record.calls >= policy().longest_record for record in records):
         raise Unrecordable(f"{name}, after {policy().longest_record} recorded calls")
-    for tensor in plain:
-        is_ordinary = type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "_lazy_memory")
-        if (
-            not is_ordinary
-            or tensor.layout is not torch.strided
-            or tensor.is_meta
-            or tensor.is_complex()
-            or tensor.is_nested
-            or tensor.is_quantized
-        ):
-            raise Unrecordable(f"{name}, with a {tensor.layout} {type(tensor).__name__}")
+    check_ordinary(name, plain)
     widest = max(*(memory.like.nbytes for memory in memories), *(record.like.nbytes for record in records))
     copied = max(memory.copied for memory in memories) + sum(without_repeats(tensor).nbytes for tensor in plain)
     # A deferred output has no loss to save, so it is not worth a copy of a wide tensor, or the compilation.
     is_idle = all(record.site.rule == DEFERRED for record in records) and bool(plain) and not is_small(plain, records)
     if is_idle or copied > policy().most_copied * widest:
         raise Unrecordable(f"{name}, whose other operands are too large to copy")
+
+
+def check_ordinary(name: str, plain: Sequence[Tensor]) -> None:
+    for tensor in plain:
+        is_ordinary = type(tensor) in (Tensor, nn.Parameter) or hasattr(tensor, "_lazy_memory")
+        is_special = tensor.is_meta or tensor.is_complex() or tensor.is_nested or tensor.is_quantized
+        if not is_ordinary or tensor.layout is not torch.strided or is_special:
+            raise Unrecordable(f"{name}, with a {tensor.layout} {type(tensor).__name__}")
 
 
 def why_not_again(memories: Sequence[Memory]) -> str | None:
@@ -88,31 +87,23 @@ def why_not_again(memories: Sequence[Memory]) -> str | None:
     return None
 
 
-def may_raise(op: OpOverload, args: Any, kwargs: Mapping[str, Any], results: Sequence[Tensor]) -> bool:
+def may_raise(op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether the contents of the operands could make `op` raise. Its error must then come at once."""
-    record = info_of(op)
-    if record.checks_values or (record.kind is Kind.POINTWISE and any(map(_is_integer, results))):
+    named = bind_arguments(op, tuple(args), kwargs)
+    if info_of(op).checks_values or divides_integers(op, named):
         return True
-    named = named_arguments(op, tuple(args), dict(kwargs))
-    shape = args[0].shape if isinstance(args[0], Tensor) else ()
-    if shape and {"source", "dim", "index"} <= named.keys():
+    if {"source", "dim", "index"} <= named.keys() and args[0].ndim:
         # The meta kernels of `index_add` and its kin accept a source of any shape.
-        wanted = list(shape)
+        wanted = list(args[0].shape)
         wanted[named["dim"]] = named["index"].numel()
         if list(named["source"].shape) != wanted:
             return True
-    if isinstance(named.get("index"), Tensor):
-        return not shape or not _is_within(named["index"], 0, shape[named["dim"]])
-    pairs = zip(named.get("indices", ()), shape, strict=False)
-    return not all(_is_within(indices, -size, size) for indices, size in pairs if indices is not None)
+    indices = [leaf for leaf in tree_leaves([named.get("index"), named.get("indices")]) if isinstance(leaf, Tensor)]
+    ranges = index_ranges(op, named)
+    return len(ranges) < len(indices) or not all(map(_is_known_to_hold, ranges))
 
 
-def _is_integer(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and tensor.dtype is not torch.bool
-
-
-def _is_within(indices: Tensor, start: int, stop: int) -> bool:
+def _is_known_to_hold(wanted: IndexRange) -> bool:
     """On a GPU a bad index is a device assertion, which comes later in eager too."""
-    if type(indices) is not Tensor or not _is_integer(indices):
-        return False
-    return not indices.is_cpu or not indices.numel() or start <= int(indices.min()) <= int(indices.max()) < stop
+    indices = wanted.indices
+    return type(indices) is Tensor and (not indices.is_cpu or are_within(indices, wanted.start, wanted.stop))

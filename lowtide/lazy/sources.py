@@ -1,22 +1,44 @@
 """How a record keeps a real tensor as it is now.
 
 The user may write to it later, and a write through `.data`, NumPy or a fused optimizer leaves no trace. So the record
-takes a copy, and all records share one copy of a weight for as long as the weight equals it.
+takes a copy, and all records share one copy of a weight for as long as the weight equals it. A wide tensor is borrowed:
+its memory is copied only if somebody writes to it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from lowtide.compat.borrowing import borrow, can_borrow
 from lowtide.lazy.calls import Call, Source
 
 _weights: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+_on_offer: ContextVar[Collection[UntypedStorage]] = ContextVar("on_offer", default=())
+
+
+@contextmanager
+def offering(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Meanwhile these may be borrowed. That is judged now, before autograd saves them and so seems to share them."""
+    token = _on_offer.set({tensor.untyped_storage() for tensor in tensors if can_borrow(tensor)})
+    try:
+        yield
+    finally:
+        _on_offer.reset(token)
+
+
+def kept(tensor: Tensor) -> Source:
+    if (value := borrow(tensor) if tensor.untyped_storage() in _on_offer.get() else None) is None:
+        return copied(tensor)
+    source, storage = Source(value, 0, _edge_to(tensor)), value.untyped_storage()
+    source.copies = {-storage.data_ptr(): storage.nbytes()}  # all who borrow it keep the same bytes alive
+    return source
 
 
 def copied(tensor: Tensor) -> Source:

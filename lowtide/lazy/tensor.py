@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lowtide.compat.autograd import is_differentiated_as_usual, is_in_backward
-from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
+from lowtide.compat.dispatch import OpOverload, TorchDispatchMode, tree_leaves, tree_map
 from lowtide.compat.fsdp import is_fsdp_hook
 from lowtide.compat.schemas import traits_of
 from lowtide.compat.subclass import (
@@ -26,21 +26,31 @@ from lowtide.compat.subclass import (
 )
 from lowtide.compat.threads import is_compiling
 from lowtide.errors import BudgetError
-from lowtide.lazy import recorder, rules
+from lowtide.lazy import recorder, rules, sources
 from lowtide.lazy.calls import Ref, Watch
 from lowtide.lazy.gradients import forked, is_watched
-from lowtide.lazy.memory import Memory, Shortcut, compute_alone, compute_whole, records_of, run_head
+from lowtide.lazy.memory import (
+    Memory,
+    Record,
+    Shortcut,
+    calling,
+    compute_alone,
+    compute_whole,
+    in_users_call,
+    records_of,
+)
 from lowtide.lazy.programs import DEFERRED
 from lowtide.lazy.recorder import memory_of, ref_of
+from lowtide.lazy.runs import values_of
+from lowtide.lazy.unseen import followed, wide_among
 from lowtide.policy import policy
 
 aten = torch.ops.aten
 
 _GRAD_FN: Any = Tensor.grad_fn
 _WATCHING = {Tensor.register_hook, Tensor.retain_grad, _GRAD_FN.__get__, torch.autograd.grad}
+_BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _FOR_ITS_GRADIENT = "a hook, or another reader of its gradient"
-# True during a call that user code makes with a lazy tensor.
-_in_users_call: ContextVar[bool] = ContextVar("in_users_call", default=False)
 
 
 class LazyTensor(Tensor):
@@ -117,7 +127,7 @@ class LazyTensor(Tensor):
         with as_on_a_new_thread(), without_subclass_functions():  # `torch.tensor([x])` switches dispatch off
             memory = memory_of(self)
             if memory and self.numel() <= policy().small_result * memory.like.numel() and _may_run_head([memory]):
-                return run_head(memory.records, [memory.read(ref_of(self))], {}).values[0]
+                return values_of(memory.records, [memory.read(ref_of(self))])[0]
             return self._real()
 
     def as_subclass(self, cls: Any) -> Any:
@@ -129,15 +139,38 @@ class LazyTensor(Tensor):
 
 def as_users_call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Make the call. Its small results share one run of the head when it ends, and come back as plain tensors."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     # Another subclass could give an op a gradient of its own, which the record would not know.
-    kinds = {type(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    is_ours = set(map(type, tensors)) <= {Tensor, nn.Parameter, LazyTensor}
     with without_subclass_functions():
-        token = _in_users_call.set(kinds <= {Tensor, nn.Parameter, LazyTensor})
-        try:
+        with calling(as_the_user=is_ours), ExitStack() as stack:
+            code = followed.get()
+            records = [*records_of(filter(None, map(memory_of, tensors))), *(code.records if code else ())]
+            records = [record for record in records if record.site.rule != DEFERRED]
+            wide = wide_among([tensor for tensor in tensors if type(tensor) is Tensor], records) if records else []
+            if (wide or (code and records)) and is_ours and func not in _BACKWARDS:
+                stack.enter_context(sources.offering(wide))
+                stack.enter_context(_RecordingWideResults(records))
             result = func(*args, **kwargs)
-        finally:
-            _in_users_call.reset(token)
         return _handed_over(result) if isinstance(result, (LazyTensor, tuple, list)) else result
+
+
+class _RecordingWideResults(TorchDispatchMode):
+    """Also records the ops of one user's call that read no lazy tensor, as `kl_div` takes the log of its target."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        super().__init__()
+        self._records = records
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kernel := composite_kernel(func):
+            with self:
+                return kernel(*args, **kwargs)
+        if LazyTensor not in types and _is_users_call():
+            with suppress(rules.Unrecordable):
+                return recorder.made(func, args, kwargs, LazyTensor, self._records)
+        return func(*args, **kwargs)
 
 
 def _handed_over(result: Any) -> Any:
@@ -191,18 +224,22 @@ def _while_waiting(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return kernel(*args, **kwargs)
     if rules.is_view(op):
         return recorder.viewed(op, args, kwargs, LazyTensor)
-    is_users_call = _in_users_call.get() and not is_in_backward() and is_differentiated_as_usual()
-    if rules.reads_no_contents(op) and memory_of(args[0]) and not (is_users_call and _stays_wide(op, args[0])):
-        return op(recorder.like_of(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or args[0].device})
+    is_users_call = _is_users_call()
+    if rules.reads_no_contents(op) and (memory := memory_of(args[0])):
+        kwargs = kwargs | {"device": kwargs.get("device") or args[0].device}
+        if is_users_call and memory.records[0].site.rule != DEFERRED:
+            with suppress(rules.Unrecordable):
+                return recorder.made(op, args, kwargs, LazyTensor, memory.records)
+        if is_users_call and rules.can_wait(op) and not rules.is_small(args[:1], memory.records):
+            return recorder.recorded(op, args, kwargs, LazyTensor, is_users_call=True)
+        return op(recorder.like_of(args[0]), *args[1:], **kwargs)
     if op is aten._to_copy.default and kwargs.get("device") not in (None, args[0].device):
         return op(args[0]._values(), **kwargs)
     return recorder.recorded(op, args, kwargs, LazyTensor, is_users_call=is_users_call)
 
 
-def _stays_wide(op: OpOverload, tensor: Tensor) -> bool:
-    memory = memory_of(tensor)
-    assert memory
-    return rules.can_wait(op) and not rules.is_small([tensor], memory.records)
+def _is_users_call() -> bool:
+    return in_users_call.get() and not is_in_backward() and is_differentiated_as_usual()
 
 
 def _on_real_tensors(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:

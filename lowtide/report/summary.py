@@ -12,6 +12,7 @@ from lowtide.capture.module import applied
 from lowtide.compat.collectives import is_distributed
 from lowtide.compat.symbolic import undisturbed
 from lowtide.errors import survive
+from lowtide.lazy.unseen import APPLY_THERE_TOO
 from lowtide.options import Options
 from lowtide.progress import say
 from lowtide.remarks import Refusal, take_recent
@@ -65,10 +66,13 @@ def _after_update(optimizer: Optimizer) -> None:
 
 def line_for(report: Report, options: Options) -> str:
     before, after = report.peak_before, report.peak_after
+    unseen = [each for each in report.refusals if each.hint == APPLY_THERE_TOO]
     if before - after > _NOTHING * before:
         saving = f"from {size_text(before)} without its rewrites, in {report.slowdown:.2f}x the time"
-        return f"a step's predicted peak in compiled code is {size_text(after)}, {saving}. lowtide.explain() says more."
-    return f"nothing was saved from a step's predicted peak of {size_text(after)}: {_why(report, options)}."
+        line = f"a step's predicted peak in compiled code is {size_text(after)}, {saving}. lowtide.explain() says more."
+    else:
+        line = f"nothing was saved from a step's predicted peak of {size_text(after)}: {_why(report, options)}."
+    return f"{line} Also, {_sentence(unseen[0])}." if unseen else line
 
 
 def _why(report: Report, options: Options) -> str:
@@ -79,6 +83,7 @@ def _why(report: Report, options: Options) -> str:
         cure = 'Give apply_passes the whole step, with the update in it, or try offload="optimizer"'
         return f"{size_text(fixed)} of it are weights, gradients, state and inputs. {cure}"
     suspects = [each for rule in _SUSPECTS for each in report.refusals if each.rule == rule]
+    suspects = [each for each in suspects if each.hint != APPLY_THERE_TOO]  # the line ends with that one
     why = _sentence(suspects[0]) if suspects else "no rewrite repays its time"
     more = 'budget="min" may spend more time' if options.budget is None else "a budget in bytes may spend any time"
     return f"{why}. To save all the same, {more}; lowtide.explain() says more"

@@ -6,8 +6,9 @@ purity, aliasing, and that an overload is pointwise.
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from lowtide.compat.schemas import OWN_NAMESPACES, HigherOrderOperator, OpOverload, declare_purity, traits_of
@@ -73,6 +74,13 @@ def _alignment_tables(op: Op, sizes: Sizes) -> int:
     frames, count, _ = concrete(scores.shape, sizes)
     longest = min(evaluate(targets.shape[-1], sizes), frames)
     return (1 + op.name.endswith("backward")) * count * frames * (2 * longest + 1) * scores.dtype.itemsize
+
+
+def _spare_rows(op: Op, sizes: Sizes, *, copies: int) -> int:
+    """An edit works on a copy of the rows that it changes, and an indexed one on all the rows of its view."""
+    *leading, width = concrete(op.result.shape, sizes)
+    rows = copies * math.prod(leading) + evaluate(op.named["spare"][0], sizes)
+    return rows * width * op.result.dtype.itemsize
 
 
 # Autograd's own formulas take the gradient first, and are linear in it.
@@ -172,6 +180,8 @@ _op(
 _op("index_put_", Kind.SCATTER, scratch=Scratch.SORTED_WRITES)
 _op("_unsafe_masked_index_put_accumulate", Kind.SCATTER, linear=((0, 3),), split_into_zeros=splits.summed_writes)
 _op("scatter_ scatter_add_ scatter_reduce_ index_add_", Kind.SCATTER)
+_op("edit_rows", split=splits.leading(1), scratch=partial(_spare_rows, copies=1))
+_op("edit_rows_backward", linear=FIRST, split=splits.leading(1), scratch=partial(_spare_rows, copies=4))
 
 # Reductions. Those with a combiner can also be split along the dimensions that they reduce.
 _op("sum", Kind.REDUCTION, linear=FIRST, split=splits.reduction(Combiner.SUM), direct_out=True)

@@ -1,0 +1,49 @@
+"""Keeps a tensor's present values without copying them, through torch's copy-on-write storages.
+
+Whoever asks such a storage for an address to write to gets a copy, so `.data`, NumPy and fused kernels are noticed too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from lowtide.compat.subclass import as_on_a_new_thread
+
+_C: Any = torch._C
+_by_address: WeakValueDictionary[tuple[torch.device, int], UntypedStorage] = WeakValueDictionary()
+
+
+def can_borrow(tensor: Tensor) -> bool:
+    """False if somebody may have its address already, or if a write would have to copy far more than `tensor`.
+
+    NumPy marks the storage as one that cannot be resized. DLPack leaves no mark, but holds a tensor on the storage.
+    """
+    storage, base = tensor.untyped_storage(), tensor._base
+    if not storage.resizable() or storage.nbytes() > 2 * tensor.nbytes:
+        return False
+    if _C._is_cow_tensor(tensor):  # asking for the address would have ended that
+        return True
+    holders = _C._storage_Use_Count(storage._cdata) - 1  # without `storage` itself
+    if base is None:
+        return (holders, tensor._use_count()) == (1, 1)  # type: ignore[attr-defined]
+    return (holders, tensor._use_count(), base._use_count()) == (2, 1, 2)  # type: ignore[attr-defined]
+
+
+def borrow(tensor: Tensor) -> Tensor | None:
+    """A tensor that must only be read. None if the allocator does not allow it, as that of pinned memory may not."""
+    with as_on_a_new_thread(), torch.no_grad():
+        try:
+            lender = torch._lazy_clone(tensor)
+        except RuntimeError:
+            return None
+        key = tensor.device, _C._data_address(lender)
+        if (storage := _by_address.get(key)) is None:
+            # Generated kernels ask for a writable address even to read, so they get a storage that cannot tell.
+            storage = _C._construct_storage_from_data_pointer(key[1], key[0], lender.untyped_storage().nbytes())
+            storage.lender, _by_address[key] = lender, storage
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
