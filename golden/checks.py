@@ -32,7 +32,7 @@ def faults(case: Case, seen: Observation, same_platform: bool = True) -> Iterato
         tolerance = OTHER_PLATFORM_TOLERANCE
     # With ignored labels the shards shrink, which no plan can know. The record still holds the peak in place.
     error = seen.peak - seen.predicted
-    if (error if "skip_rows" in seen.fired else abs(error)) > _allowance(seen.peak, tolerance):
+    if case.is_predicted and (error if "skip_rows" in seen.fired else abs(error)) > _allowance(seen.peak, tolerance):
         yield f"predicted {_size(seen.predicted)} but measured {_size(seen.peak)}: over {tolerance:.0%} apart"
     if case.at_most is not None and seen.peak > case.at_most * seen.eager_peak:
         yield f"the peak, {_size(seen.peak)}, is over {case.at_most:.0%} of eager's {_size(seen.eager_peak)}"

@@ -19,6 +19,7 @@ from lowtide.remarks import Refusal, take_recent
 from lowtide.report.report import Report
 from lowtide.report.step import KINDS
 from lowtide.runtime import optimizers, steps
+from lowtide.runtime.repeat import STREAMED
 from lowtide.units import size_text
 
 # The first step has no optimizer state, and under a budget it does not know its later graphs.
@@ -70,6 +71,8 @@ def line_for(report: Report, options: Options) -> str:
     if before - after > _NOTHING * before:
         saving = f"from {size_text(before)} without its rewrites, in {report.slowdown:.2f}x the time"
         line = f"a step's predicted peak in compiled code is {size_text(after)}, {saving}. lowtide.explain() says more."
+    elif STREAMED in report.rewrites:  # these graphs only run between a list's products
+        line = f"{STREAMED.detail}. lowtide.explain() says more."
     else:
         line = f"nothing was saved from a step's predicted peak of {size_text(after)}: {_why(report, options)}."
     return f"{line} Also, {_sentence(unseen[0])}." if unseen else line

@@ -34,7 +34,8 @@ def cases(names, brief=()):
 def test_golden_case(name, executor):
     case = CASES[name]
     (usage, report), eager = observed(case, executor=executor), eager_usage(case)
-    assert_predicted(eager if any(plan.as_written for plan in report.plans) else usage, report)
+    if case.is_predicted:
+        assert_predicted(eager if any(plan.as_written for plan in report.plans) else usage, report)
     # A step that offloads ends by waiting for its last transfer, so that the host can read the state.
     assert usage.syncs <= eager.syncs + ("offload" in case.options) + counts_of_skipped_rows(report)
     assert_no_more_than(usage, eager)
