@@ -49,7 +49,7 @@ def with_loops(
     replacements: dict[Op, list[Op]] = {op: [] for op in region.placements if not op.is_view}
     for phase in phases:
         totals = [total_of(value, region.combiners[value]) for value in phase.stored if value in region.combiners]
-        totals = merged_totals(graph, totals) if region.is_batch else totals
+        totals = merged_totals(graph, totals, region.placements) if region.is_batch else totals
         replacements |= {op: [] for total in totals for op in total.absorbed}
         outputs: list[_Output] = [_Combined.of(each, graph, shard_size, short, context) for each in totals]
         outputs += [_Filled.of(value, region, context) for value in phase.stored if value in region.tilings]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -79,7 +79,7 @@ def total_of(value: Value, combiner: Combiner) -> Total:
     return Total(value, combiner, {value: tuple(range(value.rank))})
 
 
-def merged_totals(graph: Graph, apart: Sequence[Total]) -> list[Total]:
+def merged_totals(graph: Graph, apart: Sequence[Total], in_loops: Collection[Op]) -> list[Total]:
     """The uses of a tied weight share one accumulator, and under autocast that is the float32 gradient itself."""
     totals = {total.value: total for total in apart if total.combiner is Combiner.SUM}
     visible, pending = set(escaping(graph)), list(totals)
@@ -88,13 +88,19 @@ def merged_totals(graph: Graph, apart: Sequence[Total]) -> list[Total]:
         op = graph.users[value][0] if value in totals and graph.users[value] else None
         if op is None or not all(x in totals and graph.users[x] == [op] and x not in visible for x in op.operands):
             continue
-        if (order := _order_through(op)) is not None:
+        if (order := _order_through(op)) is not None and not _is_made_again(graph, op, in_loops):
             merged = [totals.pop(operand) for operand in op.operands]
             terms = {term: tuple(old[dim] for dim in order) for each in merged for term, old in each.terms.items()}
             absorbed = (x for each in merged for x in each.absorbed)
             totals[op.result] = Total(op.result, Combiner.SUM, terms, [*absorbed, op])
             pending.append(op.result)
     return [*totals.values(), *(total for total in apart if total.combiner is not Combiner.SUM)]
+
+
+def _is_made_again(graph: Graph, op: Op, in_loops: Collection[Op]) -> bool:
+    """A later loop takes a view again from its source, which must then still exist."""
+    users = (user for value in op.values for user in graph.users[value])
+    return op.is_view and any(user in in_loops or _is_made_again(graph, user, in_loops) for user in users)
 
 
 def _order_through(op: Op) -> Sequence[int] | None:
