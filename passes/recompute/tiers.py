@@ -43,7 +43,7 @@ def recompute(candidate: Candidate, context: Context) -> Iterator[Proposal]:
             if not (links := anchored & repeated & feeding):
                 break
             times = {op: time for op, time in times.items() if op not in links}
-        if saved - (fewer := _saved(graph, boundary, repeated)) >= worthwhile / 4:
+        if saved - (fewer := _saved(graph, boundary, repeated)) > worthwhile / 4:
             added = sorted(repeated - earlier, key=graph.position.__getitem__)
             partly = partial(_in_the_first_layers, graph, boundary, earlier, added)
             yield replace(_proposal(graph, boundary, repeated), partly=partly)
