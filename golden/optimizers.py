@@ -150,7 +150,7 @@ class GlobalTrust(Optimizer):
 
 
 class Branching(Optimizer):
-    """Branches on a tensor, which cannot be traced."""
+    """Branches on a tensor, so it cannot be one graph."""
 
     def __init__(self, params, lr=1e-1):
         super().__init__(params, {"lr": lr})
@@ -175,4 +175,53 @@ class Remembering(Momentum):
             state["moved"] = p.data - old
 
 
-HAND_WRITTEN = [TextbookAdamW, InPlaceAdam, Momentum, RMSprop, Lion, Lamb, ForeachMomentum, GlobalTrust]
+class Averaging(Optimizer):
+    """Does its Python arithmetic through `math`, `min` and a handler, and hands the results to ops on `.data`."""
+
+    def __init__(self, params, lr=1e-2):
+        super().__init__(params, {"lr": lr, "count": 0, "mass": 0.0})
+
+    def step(self):
+        for group in self.param_groups:
+            count = group["count"] = group["count"] + 1
+            rate = group["lr"] * min(1, (count - 1) / 3)
+            group["mass"] += rate * math.log1p(count)
+            try:
+                share = rate * math.log1p(count) / group["mass"]
+            except ZeroDivisionError:
+                share = 0.0
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state["square"], state["average"] = torch.zeros_like(p), p.detach().clone()
+                state["square"] = 0.99 * state["square"] + 0.01 * p.grad * p.grad
+                p.data.mul_(1 - 0.1 * rate)
+                p.data -= rate * p.grad / ((state["square"] / (1 - math.pow(0.99, count))).sqrt() + 1e-6)
+                state["average"].lerp_(p.data, share)
+
+
+class Distance(Optimizer):
+    """Finds its own rate: it reads two numbers from each weight, branches on their sums, and only then updates."""
+
+    def __init__(self, params, lr=1.0):
+        super().__init__(params, {"lr": lr, "distance": 1e-3})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = torch.enable_grad()(closure)() if closure else None
+        progress = size = 0.0
+        for _, p, state in with_gradients(self):
+            if not state:
+                state["start"], state["square"] = p.clone(), torch.zeros_like(p)
+            state["square"].mul_(0.9).add_(0.1 * p.grad * p.grad)
+            progress += (p.grad * (state["start"] - p) / (state["square"].sqrt() + 1e-6)).sum().item()
+            size += p.grad.abs().sum().item()
+        for group in self.param_groups:
+            if size > 0:
+                group["distance"] = min(max(group["distance"], progress / size), 2 * group["distance"])
+        for group, p, state in with_gradients(self):
+            p -= group["lr"] * group["distance"] * p.grad / (state["square"].sqrt() + 1e-6)
+        return loss
+
+
+HAND_WRITTEN = [TextbookAdamW, InPlaceAdam, Momentum, RMSprop, Lion, Lamb, ForeachMomentum, GlobalTrust, Averaging]

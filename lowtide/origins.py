@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import lru_cache
-from types import FrameType
-from typing import NamedTuple
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -32,6 +33,12 @@ def users_line() -> Line | None:
     while frame and not is_the_users(frame.f_code.co_filename):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno) if frame else None
+
+
+def caller_at(line: Line | None) -> Callable[..., Any]:
+    """A function that makes a call from the user's line, so that reports name that line."""
+    code = (lambda op, /, *args, **kwargs: op(*args, **kwargs)).__code__
+    return FunctionType(code.replace(co_filename=line.file, co_firstlineno=line.number) if line else code, globals())
 
 
 def line_of(node: fx.Node) -> Line | None:

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import lowtide
 from golden.optimizers import Branching
 from lowtide import BudgetError, LowtideError, LowtideWarning, errors
-from lowtide.capture import backend
+from lowtide.capture import backend, update
 from lowtide.capture.patches import settings
 from tests.training import batch, compiled, reasons, trainer
 
@@ -82,6 +82,7 @@ def failed_capture(options, monkeypatch):
 def branching_optimizer(options, monkeypatch):
     t = trainer(Branching)
     t.model(*batch()).backward()
+    monkeypatch.setattr(update, "can_record", lambda: False)  # as under a profiler
     return compiled(t.optimizer, **options).step
 
 

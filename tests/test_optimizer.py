@@ -108,19 +108,17 @@ def test_a_closure_is_part_of_the_graph():
     assert count == 2
 
 
-def test_a_branch_on_a_tensor_runs_as_written():
-    count, report = assert_trains_like_eager(only_optimizer=True, optimizer=Branching)
-    assert count == 0
-    assert "runs as written" in reasons(report, "capture")
-    assert "golden/optimizers.py" in report.refusals[0].source
+@pytest.mark.parametrize("optimizer", [Branching, optim.Adafactor], ids=name_of)
+def test_a_branch_on_a_tensor_runs_in_stretches(optimizer):
+    _, report = assert_trains_like_eager(only_optimizer=True, optimizer=optimizer, steps=3)
+    assert "in stretches" in reasons(report, "capture")
 
 
-def test_lbfgs_runs_as_written():
-    eager, t = trainer(optim.LBFGS), trainer(optim.LBFGS)
+def test_lbfgs_calls_its_closure_between_stretches():
+    eager, t = (trainer(partial(optim.LBFGS, max_iter=4)) for _ in range(2))
     compiled(t.optimizer)
     assert torch.equal(closure_step(t, *batch()), closure_step(eager, *batch()))
-    assert torch.equal(t.model.up.weight, eager.model.up.weight)
-    assert "runs as written" in reasons(lowtide.explain(t.optimizer, lambda: t.model(*batch())), "capture")
+    torch.testing.assert_close(t.model.up.weight, eager.model.up.weight)
 
 
 def test_a_subclass_of_a_stock_optimizer():

@@ -243,9 +243,9 @@ def test_step_hooks_fire():
     assert calls == ["before", "after"]
 
 
-def test_an_untraceable_optimizer_runs_as_written():
+def test_an_untraceable_optimizer_is_taken_out_of_the_graph():
     _, report = assert_trains_like_eager(optimizer=Branching)
-    assert "branching" in reasons(report, "capture")
+    assert "in stretches: Data-dependent branching" in reasons(report, "capture")
 
 
 def test_a_compiled_optimizer_inside_a_compiled_step():

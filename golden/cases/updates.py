@@ -58,6 +58,16 @@ def update_lamb(scale):
     return update_alone(optimizers.Lamb)
 
 
+@case(at_most=1 / 2)
+def update_with_python_arithmetic(scale):
+    return update_alone(optimizers.Averaging)
+
+
+@case(at_most=0.67)
+def update_that_reads_numbers(scale):
+    return update_alone(optimizers.Distance)
+
+
 @case(at_most=0.51)
 def update_stock_foreach(scale):
     return update_alone(lambda parameters: torch.optim.AdamW(parameters, foreach=True))

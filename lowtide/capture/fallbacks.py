@@ -60,6 +60,7 @@ class Fallbacks:
     at_limit: dict[Any, Refusal] = field(default_factory=dict)
     bookkeeping: set[Any] = field(default_factory=set)  # calls from skipped frames that stay uncompiled
     failures: Counter[Any] = field(default_factory=Counter)  # in a row
+    calls: int = 0  # that have returned
     lapses: list[str] = field(default_factory=list)  # warnings that wait, since Dynamo would wrap one that raises
 
     def after_conversion(self, code: Any) -> None:
@@ -97,6 +98,7 @@ class Fallbacks:
 
     def after_call(self) -> None:
         """A loop over sharded layers loses nothing by running eagerly, unless the head is in it too."""
+        self.calls += 1
         loops = [frame for frame in self.skipped.values() if frame.is_sharded and frame.nbytes]
         if loops and torch.is_grad_enabled() and not has_reached_a_loss():
             _report(loops[0].refusal)

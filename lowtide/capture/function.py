@@ -10,6 +10,7 @@ from weakref import WeakSet
 
 import torch
 
+from lowtide.capture.apart import UpdatesApart
 from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.patches import tracing_steps
 from lowtide.capture.patches.lapses import note_foreign_caller
@@ -23,13 +24,14 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
     if isinstance(function, FunctionType) and function in _compiled:  # applying again replaces the options
         function = function.__wrapped__  # type: ignore[attr-defined]
     compiled, offload = compile_callable(function, options), options.offloads("optimizer")
+    apart = UpdatesApart(options)
 
     @wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             note_foreign_caller()
             return function(*args, **kwargs)
-        with tracing_steps(offload=offload):
+        with tracing_steps(offload=offload, apart=apart):
             return compiled(*args, **kwargs)
 
     _compiled.add(run)

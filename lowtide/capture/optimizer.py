@@ -5,19 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture.fallbacks import fall_back
-from lowtide.capture.function import compile_function
 from lowtide.capture.offloading import offload_if_chosen, offload_state_of
-from lowtide.capture.patches import UntraceableError, as_one_graph
+from lowtide.capture.update import Update, plain_step, uninterrupted
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
-from lowtide.execute.signals import hold_signals, releasing_signals
 from lowtide.options import Options
-from lowtide.remarks import Edit, Refusal
 from lowtide.runtime.optimizers import weights_of
 
 
@@ -33,7 +30,7 @@ def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
 
 
 class CompiledStep(SchedulerAware):
-    """Runs the step as one graph, or as written if it cannot be one.
+    """An optimizer's `step`, which runs its `Update`.
 
     Pickled optimizers name this class and the keys of its state, so both must stay. `replaced` is the `step` that the
     instance had of its own, if any.
@@ -48,24 +45,13 @@ class CompiledStep(SchedulerAware):
         note_step(self.optimizer)
         call = self.optimizer, self.replaced, args, kwargs
         if torch.compiler.is_dynamo_compiling():
-            return _step(*call)
+            return plain_step(*call)
         # GradScaler sets `found_inf` on a fused optimizer, for the fused kernel to read. That kernel makes no
         # temporary, so run it as it is.
         if hasattr(self.optimizer, "found_inf"):
-            return _step_as_written(*call)
+            return uninterrupted(partial(plain_step, self.optimizer, self.replaced), args, kwargs)
         offload_if_chosen(self.optimizer)
-        if (refusal := self._refusal) is None:
-            try:
-                with as_one_graph():
-                    return self._compiled(*call)
-            except UntraceableError as error:
-                hint = Edit("an update is traced unless it branches on a tensor; torch.where selects without a branch")
-                refusal = Refusal("capture", f"the optimizer runs as written: {error}", error.source, hint)
-        fall_back(refusal, self.options)
-        result = _step_as_written(*call)
-        # Remember the refusal only once the eager step has worked, since a bug in the user's code also stops a trace.
-        self._refusal: Refusal | None = refusal
-        return result
+        return self._update(*call)
 
     def state_of_optimizer(self) -> dict[str, Any]:
         """Stands in for `Optimizer.__getstate__`, which leaves the instance's attributes out of every copy."""
@@ -91,15 +77,4 @@ class CompiledStep(SchedulerAware):
         self.optimizer: Optimizer = state["optimizer"]
         self.replaced: Callable[..., Any] | None = state["replaced"]
         self.options = Options(**state["options"])
-        self._compiled, self._refusal = compile_function(_step, self.options), None
-
-
-def _step(optimizer: Optimizer, replaced: Callable[..., Any] | None, args: Any, kwargs: dict[str, Any]) -> Any:
-    return type(optimizer).step(optimizer, *args, **kwargs) if replaced is None else replaced(*args, **kwargs)
-
-
-def _step_as_written(optimizer: Optimizer, replaced: Callable[..., Any] | None, args: Any, kwargs: Any) -> Any:
-    with releasing_signals():
-        if not any(map(callable, (*args, *kwargs.values()))):  # a closure may take any time
-            hold_signals()
-        return _step(optimizer, replaced, args, kwargs)
+        self._update = Update(self.options)

@@ -7,6 +7,7 @@ then eager's to the last bit, any function of them is allowed, and the graph see
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,26 +17,38 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar
 
+from lowtide.capture.stand_ins import SCALED, scaled
 from lowtide.compat.dynamo_graphs import copy_node, is_boxed_number, module_like, new_input
 
 Compiler = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
-_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow", "multiply", "divide", "subtract"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "true_divide", "pow", "multiply", "divide", "subtract", "rsub"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _TOTAL = {"add", "sub", "mul", "neg", "pos", "abs", "min", "max", "float", "not", "scalar_tensor", *_COMPARISONS}
 _BOUNDS = {"clamp", "clip", "clamp_min", "clamp_max"}
+# These store a number in their result.
+_FILLS = {"fill", "masked_fill", "where"}
+_FACTORIES = {"full", "full_like", "new_full", "tensor", "as_tensor", "new_tensor", "scalar_tensor"}
 
 
 def compile_around_scalars(module: GraphModule, inputs: Sequence[Any], compile_tensors: Compiler) -> Callable[..., Any]:
     """Give `compile_tensors` the tensor part of Dynamo's graph, and return a function with the whole's signature."""
     nodes = list(module.graph.nodes)
     before, after = _known_before(nodes), _wanted_after(nodes)
-    spare = _spare_inputs(nodes, before)
+    amounts = _amounts(nodes, before)
+    spare = _spare_inputs(nodes, amounts)
     hands_back = any(node.op == "placeholder" for node in nodes[-1].all_input_nodes)
-    if not (after or spare or hands_back or any(isinstance(_value(node), SymFloat) for node in before)):
+    if not (
+        after or spare or hands_back or any(_tensor_operands(node, amounts) for node in nodes) or _has_floats(before)
+    ):
         return compile_tensors(module, list(inputs))
-    split = _Split(nodes, inputs, before, after, spare)
+    split = _Split(nodes, inputs, before, after, amounts, spare)
     return split.outer_function(compile_tensors(module_like(module, split.inner), split.examples))
+
+
+def takes_changing_numbers(name: str) -> bool:
+    """Whether the operator of this name can take its numbers as tensors."""
+    return name in SCALED or any(name in names for names in (_ARITHMETIC, _COMPARISONS, _BOUNDS, _FILLS))
 
 
 def feeds_a_tensor(number: Node) -> bool:
@@ -86,25 +99,47 @@ def _wanted_after(nodes: list[Node]) -> set[Node]:
     return wanted
 
 
-def _spare_inputs(nodes: list[Node], before: set[Node]) -> set[Node]:
-    """The inputs that no tensor operator needs once every float has been worked out: rates and step counters."""
+def _has_floats(numbers: set[Node]) -> bool:
+    return any(isinstance(_value(node), SymFloat) for node in numbers)
+
+
+def _amounts(nodes: list[Node], before: set[Node]) -> set[Node]:
+    """The floats, and the integers that are no tensor's size: rates and step counters."""
+    inputs = [_value(node) for node in nodes if node.op == "placeholder"]
+    sizes = set().union(*(free_symbols(value) for value in inputs if isinstance(value, Tensor)))
+
+    def is_counter(value: Any) -> bool:
+        return isinstance(value, SymInt) and sizes.isdisjoint(free_symbols(value))
+
+    return {node for node in before if isinstance(_value(node), SymFloat) or is_counter(_value(node))}
+
+
+def _spare_inputs(nodes: list[Node], amounts: set[Node]) -> set[Node]:
+    """The inputs that no tensor operator needs once the amounts have been worked out."""
 
     def needed(node: Node) -> bool:
-        if isinstance(_value(node), SymFloat):
-            return False
-        return any(needed(user) if _is_number(user) else user.op != "output" for user in node.users)
+        return not isinstance(_value(node), SymFloat) and any(needs(user, node) for user in node.users)
+
+    def needs(user: Node, node: Node) -> bool:
+        if _is_number(user):
+            return needed(user)
+        return user.op != "output" and node not in _tensor_operands(user, amounts)
 
     inputs = [node for node in nodes if node.op == "placeholder"]
-    sizes = set().union(*(free_symbols(_value(node)) for node in inputs if isinstance(_value(node), Tensor)))
-    counters = {node for node in inputs if node in before and sizes.isdisjoint(free_symbols(_value(node)))}
-    return {node for node in inputs if (node in counters or is_boxed_number(node)) and not needed(node)}
+    return {node for node in inputs if (node in amounts or is_boxed_number(node)) and not needed(node)}
 
 
 class _Split:
     def __init__(
-        self, nodes: list[Node], inputs: Sequence[Any], before: set[Node], after: set[Node], spare: set[Node]
+        self,
+        nodes: list[Node],
+        inputs: Sequence[Any],
+        before: set[Node],
+        after: set[Node],
+        amounts: set[Node],
+        spare: set[Node],
     ) -> None:
-        self.nodes, self.before, self.after = nodes, before, after
+        self.nodes, self.before, self.after, self.amounts = nodes, before, after, amounts
         self.inner = Graph()
         self.copies: dict[Node, Node] = {}
         self.outputs: dict[Node, Node] = {}
@@ -128,11 +163,13 @@ class _Split:
         self.inner.output(tuple(self.outputs.values()))
 
     def _copy_operator(self, node: Node) -> Node:
-        dtype = _operand_type(node)
-        floats = [n for n in node.all_input_nodes if n in self.before and isinstance(_value(n), SymFloat)]
-        if dtype is None or not floats:
+        dtype, numbers = _operand_type(node), _tensor_operands(node, self.amounts)
+        if dtype is None or not numbers:
             return copy_node(self.inner, node, self._operand)
-        copy = copy_node(self.inner, node, lambda n: self._scalar(n, dtype) if n in floats else self._operand(n))
+        if _name(node) in _FACTORIES:
+            zeros = copy_node(self.inner, node, lambda n: 0.0 if n in numbers else self._operand(n))
+            return self.inner.call_method("add_", (zeros, self._contents(node, numbers, dtype)))
+        copy = copy_node(self.inner, node, lambda n: self._scalar(n, dtype) if n in numbers else self._operand(n))
         if _name(node) in _BOUNDS:  # both bounds must be tensors, or neither
             constant = {"dtype": dtype, "device": _value(node).device}
             with self.inner.inserting_before(copy):
@@ -141,11 +178,20 @@ class _Split:
                 (copy.args[0], *bounds[: len(copy.args) - 1]),
                 dict(zip(copy.kwargs, bounds[len(copy.args) - 1 :], strict=True)),
             )
-        elif node.target in (operator.add, operator.mul) and node.args[0] in floats:
+        elif node.target in (operator.add, operator.mul) and node.args[0] in numbers:
             copy.args = copy.args[::-1]  # ATen keeps a scalar's precision only when it comes second
         if _value(node).ndim == 0:  # unlike a number, a tensor can promote a 0-dim operand
             return self.inner.call_method("to", (copy, _value(node).dtype))
         return copy
+
+    def _contents(self, factory: Node, numbers: list[Node], dtype: torch.dtype) -> Node:
+        """The changing part of what `torch.full(size, a)` or `torch.tensor([a, 1.0])` holds."""
+        data = _argument_with(factory, numbers)
+        if isinstance(data, Node):
+            return self._scalar(data, dtype)
+        zero = self.inner.call_function(torch.zeros, ((),), {"dtype": dtype, "device": "cpu"})
+        items = [self._scalar(each, dtype) if each in numbers else zero for each in data]
+        return self.inner.call_method("to", (self.inner.call_function(torch.stack, (items,)), _value(factory).device))
 
     def _bound(self, bound: Any, like: dict[str, Any]) -> Any:
         if isinstance(bound, Node):
@@ -196,8 +242,9 @@ class _Split:
 
 
 def _name(node: Node) -> str:
-    name = node.target if isinstance(node.target, str) else node.target.__name__
-    in_place = getattr(node.target, "__module__", None) == "_operator" and name.startswith("i")
+    target = node.target if isinstance(node.target, str) else inspect.unwrap(node.target)
+    name = target if isinstance(target, str) else target.__name__
+    in_place = getattr(target, "__module__", None) == "_operator" and name.startswith("i")
     return name[in_place:].removesuffix("_")
 
 
@@ -205,12 +252,39 @@ def _operand_type(node: Node) -> torch.dtype | None:
     """The type in which this operator would use a number, if a tensor can stand in for one."""
     result, name = _value(node), _name(node)
     tensors = [_value(n) for n in node.all_input_nodes if isinstance(_value(n), Tensor)]
-    if not isinstance(result, Tensor) or not tensors:
+    if not isinstance(result, Tensor):
+        return None
+    if name in _FACTORIES:
+        is_plain = result.is_floating_point() and not result.requires_grad
+        floats = [each for each in node.all_input_nodes if isinstance(_value(each), SymFloat)]
+        return result.dtype if is_plain and _argument_with(node, floats) is not None else None
+    if not tensors:
         return None
     if name in _COMPARISONS:
         return torch.result_type(tensors[0], 0.5)
-    if name in _BOUNDS:
+    if name in _BOUNDS or (name in _FILLS and result.is_floating_point()):
         return result.dtype
-    if name in _ARITHMETIC and not node.kwargs and result.is_floating_point():
+    is_arithmetic = name in _ARITHMETIC and not isinstance(node.kwargs.get("alpha"), Node)
+    if (is_arithmetic or name == scaled.__name__) and result.is_floating_point():
         return torch.promote_types(result.dtype, torch.float32)
     return None
+
+
+def _argument_with(factory: Node, numbers: list[Node]) -> Any:
+    """The argument that is the one number, or a flat list with all of them."""
+    for argument in (*factory.args, *factory.kwargs.values()):
+        items = argument if isinstance(argument, list | tuple) else [argument]
+        if numbers and all(number in items for number in numbers):
+            return argument
+    return None
+
+
+def _tensor_operands(node: Node, amounts: set[Node]) -> list[Node]:
+    """The numbers that this operator gets as tensors."""
+    numbers = [each for each in node.all_input_nodes if each in amounts]
+    if not numbers or _is_number(node) or _operand_type(node) is None:
+        return []
+    # Passes can see through a symbolic integer, so one stays unless it only scales an update.
+    result = _value(node)
+    takes_counters = result.is_floating_point() and not result.requires_grad and _name(node) not in _FACTORIES
+    return [number for number in numbers if takes_counters or isinstance(_value(number), SymFloat)]

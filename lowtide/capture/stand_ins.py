@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lowtide.capture.host_state import EagerMoves, step_offloaded
+from lowtide.compat.arithmetic import is_being_traced, number_in
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, note_step
 
 
@@ -72,27 +75,46 @@ def vector_norm(tensor: Tensor, ord: float = 2, dtype: torch.dtype | None = None
     return torch.linalg.vector_norm(tensor, ord, dtype=dtype)
 
 
-def _add(input: Tensor, other: Tensor, *, alpha: Any) -> Tensor:
+def scaled(*operands: Any, name: str, out: Tensor | None = None) -> Tensor:
+    """The operator `name`, whose last operand is a scale that varies.
+
+    A trace gets a formula. Otherwise it is ATen's own call, so a graph that runs as written takes what eager takes.
+    """
+    first, *others, scale = operands
+    base = name.removesuffix("_")
+    if not is_being_traced():
+        keyword = list(inspect.signature(SCALED[base]).parameters)[-1]
+        call = getattr(Tensor, name) if out is None else partial(getattr(torch, name), out=out)
+        return call(first, *others, **{keyword: number_in(scale)})
+    if out is not None:
+        return out.copy_(scaled(*operands, name=name))
+    if base != "lerp":
+        return (first.add if name == base else first.add_)(SCALED[base](*operands))
+    return SCALED[base](*operands) if name == base else first.copy_(SCALED[base](*operands))
+
+
+def _add(input: Tensor, other: Tensor, alpha: Any) -> Tensor:
     return other * alpha
 
 
-def _sub(input: Tensor, other: Tensor, *, alpha: Any) -> Tensor:
+def _sub(input: Tensor, other: Tensor, alpha: Any) -> Tensor:
     return other * -alpha
 
 
-def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any) -> Tensor:
+def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> Tensor:
     return tensor1 * value * tensor2
 
 
-def _addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any) -> Tensor:
+def _addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, value: Any) -> Tensor:
     return tensor1 * value / tensor2
 
 
 def _lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
-    return (end - input) * weight
+    wide = torch.promote_types(input.dtype, torch.float32)  # a tensor weight would be rounded to 16 bits
+    return torch.lerp(input.to(wide), end.to(wide), weight).to(input.dtype)
 
 
-# The term that each operator adds to its first operand. The parameters have ATen's names, and the scale is last.
+# What each operator adds to its first operand, or the result of `lerp`. The parameters have ATen's names.
 SCALED: dict[str, Callable[..., Tensor]] = {
     "add": _add,
     "sub": _sub,

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from lowtide.cache.environment import environment
 from lowtide.cache.keys import UncacheableError, require_versioned
 from lowtide.cache.store import Entry, tolerating
+from lowtide.capture.stand_ins import scaled
 from lowtide.compat.aot import Convention, Prepared
 from lowtide.compat.caches import has_checkpoint_policy, is_checkpoint, require_torchs_function
 from lowtide.compat.dataless import has_data, is_overriding_kernels
@@ -91,7 +92,8 @@ class _Node(tuple[int]):
 
 def _require_known_meaning(node: fx.Node, module: fx.GraphModule, lifted: Sequence[Tensor]) -> None:
     if node.op == "call_function" and not is_checkpoint(node.target):
-        require_torchs_function(node)
+        if node.target is not scaled:
+            require_torchs_function(node)
         for part in leaves((node.target, node.args, node.kwargs)):
             require_versioned(part)
     elif node.op == "call_method" and not isinstance(node.target, str):

@@ -77,13 +77,13 @@ def undisturbed() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         tracing(None),
-        _without_function_modes(),
+        without_function_modes(),
     ):
         yield
 
 
 @contextmanager
-def _without_function_modes() -> Iterator[None]:
+def without_function_modes() -> Iterator[None]:
     modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
     try:
         with torch._C._EnableTorchFunction():

@@ -19,6 +19,7 @@ _SIGNALS = sorted(signal.valid_signals())
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.depth = 0  # of `releasing_signals`
+        self.keeps = False
         self.handlers: dict[int, Any] = {}
         self.arrived: dict[int, FrameType | None] = {}
 
@@ -39,6 +40,18 @@ def releasing_signals() -> Iterator[None]:
             release_signals()
 
 
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """For an update that is several graphs, each of which would release the signals at its end."""
+    with releasing_signals():
+        outer, _thread.keeps = _thread.keeps, True
+        try:
+            hold_signals()
+            yield
+        finally:
+            _thread.keeps = outer
+
+
 def hold_signals() -> None:
     if _thread.depth and not _thread.handlers and threading.current_thread() is threading.main_thread():
         for number in _SIGNALS:
@@ -49,7 +62,7 @@ def hold_signals() -> None:
 
 def release_signals() -> None:
     """Put the handlers back, and then run those whose signals have arrived."""
-    if not _thread.handlers:
+    if _thread.keeps or not _thread.handlers:
         return
     handlers, _thread.handlers = _thread.handlers, {}
     with ExitStack() as stack:  # it goes on after a handler has raised

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import combinations
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from lowtide.compat.subclass import as_on_a_new_thread, expect_changes
 from lowtide.graph.ops import Kind, info_of
 from lowtide.lazy.calls import Call, Ref, Source, differentiated_for, needed_by
 from lowtide.options import Options
-from lowtide.origins import Line
+from lowtide.origins import Line, caller_at
 from lowtide.policy import policy
 
 RECORDED, DEFERRED = "record_output", "defer_output"
@@ -72,7 +71,7 @@ def run(
 @lru_cache(maxsize=256)
 def _function(text: str, lines: tuple[Line | None, ...]) -> Callable[..., Any]:
     names: dict[str, Any] = {"torch": torch, "device": torch.device, "owned": _owned}
-    names |= {f"at{index}": _caller_at(line) for index, line in enumerate(lines)}
+    names |= {f"at{index}": caller_at(line) for index, line in enumerate(lines)}
     exec(compile(text, "<lowtide record>", "exec"), names)
     return names["record"]
 
@@ -87,12 +86,6 @@ def _compiled(function: Callable[..., Any], options: Options, _: int) -> Callabl
 
 def _owned(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.clone(memory_format=torch.contiguous_format)
-
-
-def _caller_at(line: Line | None) -> Callable[..., Any]:
-    """A function that makes a call from the user's line, so that reports name that line."""
-    code = (lambda op, /, *args, **kwargs: op(*args, **kwargs)).__code__
-    return FunctionType(code.replace(co_filename=line.file, co_firstlineno=line.number) if line else code, globals())
 
 
 class _Program:

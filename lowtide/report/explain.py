@@ -73,4 +73,5 @@ def _of_training(target: Any) -> Report | None:
 
 
 def _state_entries(optimizers: Sequence[Optimizer]) -> int:
-    return sum(len(entries) for optimizer in optimizers for entries in optimizer.state.values())
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    return sum(len(state) if isinstance(state, dict) else 1 for state in states)

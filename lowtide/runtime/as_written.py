@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -24,6 +25,8 @@ from lowtide.units import size_text
 
 # A plan may exceed eager by this share, or by these bytes if that is more. The two counts are no finer than that.
 _EXCESS, _EXCESS_BYTES = 0.01, 256 << 10
+# An update has no backward and no library's scratch, so its counts are finer.
+_EXCESS_BYTES_OF_AN_UPDATE = 32 << 10
 # Counting eager's bytes takes a run on fake tensors. A plan with this share of the unrewritten graph's is spared it.
 _CLEARLY_LESS = 0.5
 
@@ -38,8 +41,11 @@ class LeanerAsWritten(Exception):
 def or_as_written(planned: Plan, options: Options, in_eager: InEager, calls: int, *, is_last: bool) -> Plan:
     """`planned`, or a plan that is `as_written`. Other graphs run beside what this one saves, unless it `is_last`."""
     working = planned.estimate.working
-    clearly_less = 0 if replacing_nodes(in_eager.module) else _CLEARLY_LESS * planned.before.working
-    if working <= max(_EXCESS_BYTES, clearly_less) or options.offload or options.arena:
+    # The unrewritten graph of an update has a temporary for each op that eager runs in place.
+    is_update = _is_update(planned, in_eager)
+    clearly_less = 0 if is_update or replacing_nodes(in_eager.module) else _CLEARLY_LESS * planned.before.working
+    excess_bytes = _EXCESS_BYTES_OF_AN_UPDATE if is_update else _EXCESS_BYTES
+    if working <= max(excess_bytes, clearly_less) or options.offload or options.arena:
         return planned
     # The caller's hooks, such as a checkpoint's, must not be given the fake tensors.
     with saved_tensors_hooks(Tensor.detach, lambda saved: saved) if has_saved_tensor_hooks() else nullcontext():
@@ -49,12 +55,21 @@ def or_as_written(planned: Plan, options: Options, in_eager: InEager, calls: int
     eager, saved = max(need.forward, need.backward), _saved(planned.estimate)
     ours, eagers = working + (calls - 1) * saved, eager + (calls - 1) * need.saved
     spares_later_graphs = not is_last and calls == 1 and saved < need.saved
-    if spares_later_graphs or ours - eagers <= max(_EXCESS_BYTES, _EXCESS * eagers):
+    if spares_later_graphs or ours - eagers <= max(excess_bytes, _EXCESS * eagers):
         return planned
     reason = f"the code runs as written, in {size_text(eager)}, since its best plan would work in {size_text(working)}"
     graph, estimate = planned.written_out.unrewritten, _peaking_at(eager, planned.written_out.before)
     refusals = [Refusal("passes", reason), *planned.refusals]
     return Plan(graph, estimate, graph, estimate, planned.executor, planned.sizes, (), refusals, as_written=True)
+
+
+def _is_update(planned: Plan, in_eager: InEager) -> bool:
+    """Whether it writes to its inputs, and differentiates nothing."""
+    graph = planned.unrewritten
+    differentiates = in_eager.module.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+    if differentiates or any(op.target is CUT for op in graph.ops):
+        return False
+    return any(graph.root(value) in graph.inputs for op in graph.ops for value in op.writes)
 
 
 def unless_leaner(planned: Callable[..., Any], as_written: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ a thread that is inside `tracing_steps()` or `tracing_backward()`.
 
 from lowtide.capture.patches import (  # noqa: F401
     alignments,
+    arithmetic,
     asserts,
     backward,
     buckets,

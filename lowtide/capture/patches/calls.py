@@ -10,8 +10,11 @@ from torch._dynamo import config
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ListVariable, SymNodeVariable, TensorVariable, TupleVariable, VariableTracker
 from torch._dynamo.variables.base import ValueMutationNew
+from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from lowtide.capture import stand_ins
+from lowtide.capture.patches.arithmetic import traced_arithmetic
+from lowtide.capture.patches.inputs import same_layout
 from lowtide.capture.patches.intercept import Arguments, Keywords, inline, intercepts, python_function
 
 _FOREACH = "_foreach_"
@@ -38,25 +41,40 @@ def _call_method(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kw
 def _operator_call(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
     name = function.__name__ if inspect.isbuiltin(function) else ""
     if not name or vars(torch).get(name) is not function:
-        return None
+        return traced_arithmetic(tx, function, args, kwargs)
     if name.startswith(_FOREACH):
         return _unrolled(tx, name.removeprefix(_FOREACH), args, kwargs)
     return _scaled_call(tx, name, args, kwargs)
 
 
 def _scaled_call(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
-    """Expand `a.add_(b, alpha=s)` and the like into plain arithmetic if `s` varies: `alpha` must be a constant."""
+    """Replace `a.add_(b, alpha=s)` and the like if `s` varies, since `alpha` must be a constant."""
     if (formula := stand_ins.SCALED.get(name.removesuffix("_"))) is None:
         return None
+    named = {key: each for key, each in kwargs.items() if key != "out"}
     try:
-        *operands, scale = inspect.signature(formula).bind(*args, **kwargs).arguments.values()
+        *operands, scale = inspect.signature(formula).bind(*args, **named).arguments.values()
     except TypeError:
         return None
+    if name.removesuffix("_") != "lerp" and not kwargs.keys() & {"alpha", "value"}:  # as in the old `a.add_(s, b)`
+        *operands, scale = operands[0], *operands[2:], scale, operands[1]
     varies = isinstance(scale, SymNodeVariable) or (isinstance(scale, TensorVariable) and not name.startswith("lerp"))
     if not varies:
         return None
-    term = inline(tx, formula, args, kwargs)
-    return operands[0].call_method(tx, "add_" if name.endswith("_") else "add", [term], {})
+    proxies = tuple(each.as_proxy() for each in (*operands, scale))
+    out = {"out": kwargs["out"].as_proxy()} if "out" in kwargs and kwargs["out"].is_tensor() else {}
+    if out and not same_layout(_example(out["out"]), _example(proxies[0])):  # it may be resized
+        return None
+    result = wrap_fx_proxy(
+        tx, tx.output.create_proxy("call_function", stand_ins.scaled, proxies, {"name": name, **out})
+    )
+    if name.endswith("_"):
+        operands[0].synchronize_attributes(tx)  # it may have come to need a gradient
+    return result
+
+
+def _example(proxy: Any) -> Any:
+    return proxy.node.meta["example_value"]
 
 
 def _unrolled(tx: Any, name: str, args: Arguments, kwargs: Keywords) -> VariableTracker | None:

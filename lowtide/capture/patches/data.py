@@ -69,6 +69,7 @@ def _without_grad(function: Any) -> Any:
         with torch.no_grad():
             return function(*args, **kwargs)
 
+    without_grad.__wrapped__ = function  # type: ignore[attr-defined]
     return without_grad
 
 

@@ -6,6 +6,7 @@ function eagerly. It also does so, permanently, once it has compiled a function 
 
 from __future__ import annotations
 
+import re
 import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,7 +21,16 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.utils import ExactWeakKeyDictionary
 
 from lowtide.capture.fallbacks import Fallbacks, SkippedFrame
-from lowtide.capture.patches.intercept import Reach, callers, fallbacks, intercepts, is_under_handler, notes
+from lowtide.capture.patches.intercept import (
+    Reach,
+    UntraceableError,
+    callers,
+    fallbacks,
+    intercepts,
+    is_under_handler,
+    may_break_graph,
+    notes,
+)
 from lowtide.compat.dynamo import graph_break_of
 from lowtide.compat.frames import modules_being_called
 from lowtide.compat.fsdp import Sharded
@@ -32,10 +42,22 @@ from lowtide.remarks import Edit, Refusal
 _skipped = ExactWeakKeyDictionary()
 # Compiled as a frame of its own, it would say yes to eager code, such as FSDP's backward hooks in torch 2.11.
 _IS_COMPILING = external_utils.is_compiling.__code__
+# A frame is given up once it has compiled at this many calls in a row for a number's sake.
+_MOST_IN_A_ROW = 8
+# The same, for any cause, if the caller has another way to rewrite the code.
+_MOST_IN_A_ROW_AS_ONE_GRAPH = 3
+_LINE_OF_A_GUARD = re.compile(r"# (\S+):(\d+) in ")
+_GUARD_ON_A_NUMBER = re.compile(r"^(?!.*\.(size|stride)\(\)).* == -?\d")
 
 
 class _LimitError(Exception):
-    """Raised inside Dynamo at its recompile limit, to carry the number of compilations out."""
+    """Raised inside Dynamo when a frame has compiled too often, to carry the refusal out."""
+
+
+@dataclass
+class _Streaks:
+    # By code: the last call at which it compiled, and at how many calls in a row it had.
+    last: dict[Any, tuple[int, int]] = field(default_factory=dict)
 
 
 @dataclass
@@ -49,6 +71,7 @@ class _Trace:
 class _Conversion:
     """Notes on the frame that Dynamo is compiling. Under `fullgraph` there are none: the limit raises anyway."""
 
+    code: Any
     causes: list[str] = field(default_factory=list)
     failed_under_handler: bool = False
     is_bookkeeping: bool = False
@@ -59,7 +82,7 @@ _conversion: ContextVar[_Conversion | None] = ContextVar("conversion", default=N
 
 @intercepts(convert_frame.ConvertFrame, "__call__", Reach.BACKWARD)
 def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: Any, **kwargs: Any) -> Any:
-    told, code, conversion = fallbacks(), frame.f_code, _Conversion()
+    told, code, conversion = fallbacks(), frame.f_code, _Conversion(frame.f_code)
     if cache_entry is None:  # as after `torch.compiler.reset()`
         told.at_limit.pop(code, None)
     if code in told.at_limit:
@@ -72,7 +95,9 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
     try:
         converted = convert(converter, frame, cache_entry, *args, **kwargs)
     except _LimitError as limit:
-        told.at_limit[code] = _at_limit(code, limit.args[0], conversion.causes)
+        if not may_break_graph():
+            raise UntraceableError(limit.args[0].reason, limit.args[0].source) from None
+        told.at_limit[code] = limit.args[0]
     except TorchRuntimeError:
         if not (conversion.failed_under_handler and told.leaves_to_handler(code)):
             raise
@@ -125,17 +150,42 @@ def _note_causes(find: Any, *args: Any, **kwargs: Any) -> list[str]:
 @intercepts(convert_frame, "exceeds_recompile_limit", Reach.BACKWARD)
 def _stop_at_limit(exceeds: Any, cache_size: Any, compile_id: Any) -> tuple[bool, str]:
     verdict = exceeds(cache_size, compile_id)
-    if verdict[0] and _conversion.get():
-        raise _LimitError(compile_id.frame_compile_id)
+    if (conversion := _conversion.get()) is None:
+        return verdict
+    if verdict[0]:
+        count = compile_id.frame_compile_id
+        raise _LimitError(_too_often(f"the recompile limit is reached after {count} compilations", conversion))
+    if _compiles_at_every_call(conversion):
+        raise _LimitError(_too_often("the code compiles again at every step", conversion))
     return verdict
 
 
-def _at_limit(code: Any, count: int, causes: list[str]) -> Refusal:
-    cause = causes[0].partition(": ")[2].partition("\n")[0].partition("  #")[0].strip() if causes else "unknown"
-    reason = f"the recompile limit is reached after {count} compilations, so calls that match none of them run eagerly"
-    source = f"{short_path(code.co_filename)}:{code.co_firstlineno}" if is_the_users(code.co_filename) else ""
+def _compiles_at_every_call(conversion: _Conversion) -> bool:
+    call, streaks = fallbacks().calls, notes(fallbacks(), _Streaks).last
+    last, streak = streaks.get(conversion.code, (call, 0))
+    counts = not may_break_graph() or _GUARD_ON_A_NUMBER.match(_failed_condition(conversion))
+    if not conversion.causes or not counts or last < call - 1:
+        streak = 0
+    streaks[conversion.code] = call, streak + 1 if last < call or not streak else streak
+    return streak >= (_MOST_IN_A_ROW if may_break_graph() else _MOST_IN_A_ROW_AS_ONE_GRAPH)
+
+
+def _failed_condition(conversion: _Conversion) -> str:
+    if not conversion.causes:
+        return "unknown"
+    return conversion.causes[0].partition(": ")[2].partition("\n")[0].partition("  #")[0].strip()
+
+
+def _too_often(reason: str, conversion: _Conversion) -> Refusal:
+    code = conversion.code
+    lines = [*_LINE_OF_A_GUARD.findall("".join(conversion.causes[:1])), (code.co_filename, code.co_firstlineno)]
+    source = next((f"{short_path(file)}:{line}" for file, line in lines if is_the_users(file)), "")
+    if may_break_graph():
+        reason += ", so calls that match none of its graphs run eagerly"
     hint = Edit("pass what keeps changing as a tensor, or read it outside the compiled code")
-    return Refusal("capture", f"{reason}. The last condition that failed: {cause}", source, hint)
+    return Refusal(
+        "capture", f"{reason}. The last condition that failed: {_failed_condition(conversion)}", source, hint
+    )
 
 
 @intercepts(InstructionTranslatorBase, "run", Reach.BACKWARD)

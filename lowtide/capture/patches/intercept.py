@@ -20,7 +20,9 @@ from torch._dynamo.exc import (
 )
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables import LazyVariableTracker, UserFunctionVariable, VariableTracker
+from torch.optim import Optimizer
 
+from lowtide.capture.apart import UpdatesApart
 from lowtide.capture.fallbacks import Fallbacks
 from lowtide.execute.signals import releasing_signals
 from lowtide.options import Options
@@ -42,6 +44,7 @@ class Reach(IntEnum):
 class _Thread(threading.local):
     reach = Reach.NONE
     offload = False
+    apart: UpdatesApart | None = None
     is_whole = False
     cleanups = ExitStack()
     fallbacks = Fallbacks(Options())
@@ -59,19 +62,26 @@ class UntraceableError(Exception):
 
 
 @contextmanager
-def tracing_steps(*, offload: bool = False) -> Iterator[None]:
-    outer = _thread.reach, _thread.offload, _thread.cleanups
-    _thread.reach, _thread.offload = Reach.STEPS, offload
+def tracing_steps(*, offload: bool = False, apart: UpdatesApart | None = None) -> Iterator[None]:
+    outer = _thread.reach, _thread.offload, _thread.apart, _thread.cleanups
+    _thread.reach, _thread.offload, _thread.apart = Reach.STEPS, offload, apart
     try:
         with releasing_signals(), ExitStack() as _thread.cleanups:
+            if apart:
+                apart.put_in_place(_thread.cleanups)
             yield
     finally:
-        _thread.reach, _thread.offload, _thread.cleanups = outer
+        _thread.reach, _thread.offload, _thread.apart, _thread.cleanups = outer
 
 
 def after_the_call(cleanup: Callable[[], None]) -> None:
     """Run `cleanup` when the call that is being traced has returned or raised."""
     _thread.cleanups.callback(cleanup)
+
+
+def take_apart(optimizer: Optimizer) -> bool:
+    """Run its update outside this call's graphs from now on. False if that is not possible, or is done already."""
+    return may_break_graph() and _thread.apart is not None and _thread.apart.take(optimizer, _thread.cleanups)
 
 
 def clean_up_now() -> None:

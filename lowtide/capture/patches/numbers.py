@@ -20,12 +20,14 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.optim import Optimizer
 
 from lowtide.capture.patches.intercept import Reach, fallbacks, intercepts, notes, python_object
+from lowtide.capture.patches.rebinding import changed_entries
 from lowtide.patching import declare
 
 
 @dataclass
 class _Numbers:
     optimizers: set[str] = field(default_factory=set)  # by the name of their source
+    rates: str | None = None  # the same for a `Rates`
     counters: dict[int, Any] = field(default_factory=dict)  # the first symbol seen with each value
 
 
@@ -34,11 +36,35 @@ class _Counters:
     names: set[str] = field(default_factory=set)  # of the attributes in which traced code has changed an integer
 
 
+@dataclass
+class _Assigned:
+    names: set[str] = field(default_factory=set)  # the keys and attributes under which a step has stored a number
+
+
+@dataclass
+class Rates:
+    """Floats that are inputs of the graph from its first compilation on."""
+
+    values: list[float]
+
+
+def note_assigned_numbers(effects: Any) -> None:
+    for _, key, old, new in changed_entries(effects):
+        if isinstance(key, str) and new is not old and new.is_realized() and _is_number(new.unwrap()):
+            notes(fallbacks(), _Assigned).names.add(key)
+
+
+def _is_number(variable: Any) -> bool:
+    return isinstance(variable, SymNodeVariable) or type(python_object(variable)) in (int, float)
+
+
 @intercepts(VariableBuilder, "wrap_user_defined")
 def _remember_optimizer(wrap: Any, builder: Any, value: Any) -> VariableTracker:
     variable = wrap(builder, value)
     if isinstance(python_object(variable), Optimizer):
         notes(builder.tx.output, _Numbers).optimizers.add(builder.source.name)
+    elif type(value) is Rates:
+        notes(builder.tx.output, _Numbers).rates = builder.source.name
     return variable
 
 
@@ -101,9 +127,14 @@ def _wrap_literal(wrap: Any, builder: Any, value: Any) -> VariableTracker:
 
 
 def _will_change(builder: Any) -> bool:
-    """Is this a learning rate or part of an optimizer's state? Waiting to see it change would cost a compilation."""
-    name = builder.source.name
-    for optimizer in notes(builder.tx.output, _Numbers).optimizers:
-        if f"{optimizer}.state" in name or (f"{optimizer}.param_groups" in name and name.endswith("['lr']")):
-            return True
-    return False
+    """Is this a rate, or a number that an optimizer keeps? Waiting to see it change would cost a compilation."""
+    name, numbers = builder.source.name, notes(builder.tx.output, _Numbers)
+    if numbers.rates and name.startswith(numbers.rates):
+        return True
+    key, assigned = re.findall(r"\w+", name)[-1], notes(fallbacks(), _Assigned).names
+    owners = [optimizer for optimizer in numbers.optimizers if optimizer in name]
+    return any(f"{owner}.state" in name or key in assigned or _is_rate(name, owner) for owner in owners)
+
+
+def _is_rate(name: str, optimizer: str) -> bool:
+    return f"{optimizer}.param_groups" in name and name.endswith("['lr']")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch._dynamo import guards
+from torch._dynamo.exc import Unsupported, UserError
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, VariableTracker
@@ -24,6 +25,8 @@ from lowtide.capture.patches.intercept import (
     notes,
     python_function,
     python_object,
+    restart,
+    take_apart,
     wants_offload,
 )
 from lowtide.capture.patches.new_state import create_state
@@ -94,6 +97,12 @@ def _hooked_step(tx: Any, step: Any, args: Arguments, kwargs: Keywords) -> Varia
     steps.depth += 1
     try:
         return inline(tx, stand_ins.step_with_hooks, [held(tx, step), moves_state, *args], kwargs)
+    except (Unsupported, UserError):
+        # A closure holds the model, which Dynamo must still compile.
+        has_closure = not all(each.is_constant_none() for each in (*args[1:], *kwargs.values()))
+        if not has_closure and isinstance(optimizer := python_object(args[0]), Optimizer) and take_apart(optimizer):
+            restart(tx, "an optimizer's update is not one graph")
+        raise
     finally:
         steps.depth -= 1
 

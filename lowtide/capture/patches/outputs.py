@@ -12,7 +12,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable, TensorVariable, VariableTracker
 
 from lowtide.capture.patches.data import assign_data_in_place, hide_data_writes_from_autograd
-from lowtide.capture.patches.intercept import intercepts, notes, restart
+from lowtide.capture.patches.intercept import end_graph, intercepts, may_break_graph, notes, restart
+from lowtide.capture.patches.numbers import note_assigned_numbers
 from lowtide.capture.patches.old_gradients import drop_gradients_first
 from lowtide.capture.patches.rebinding import rebind_in_place
 from lowtide.capture.scalars import feeds_a_tensor, may_raise
@@ -51,6 +52,8 @@ def _run(run: Any, tx: Any) -> None:
 def _item(call: Any, tensor: Any, tx: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> VariableTracker:
     """Keep `.item()` from ending the graph, in the hope that the number is only logged or returned."""
     attempt = notes(tx.speculation_log, _Attempt)
+    if name == "item" and not (attempt.capture_items or may_break_graph()):  # Dynamo would log advice that is no help
+        end_graph("Python reads a number from a tensor", "The update runs in stretches.")
     if name != "item" or not attempt.capture_items or config.capture_scalar_outputs:
         return call(tensor, tx, name, args, kwargs)
     allowed, tx.fake_mode.allow_scalar_outputs = tx.fake_mode.allow_scalar_outputs, True
@@ -80,6 +83,7 @@ def _finish_graph(finish: Any, output: Any, tx: Any, results: list[Any], root: A
     if any(feeds_a_tensor(item) or may_raise(item) for item in notes(tx.speculation_log, _Attempt).items):
         _restart_without_items(tx)
     results = [result.call_method(tx, "detach", [], {}) if _is_spent(output, result) else result for result in results]
+    note_assigned_numbers(output.side_effects)
     assign_data_in_place(tx, results)
     hide_data_writes_from_autograd(output.graph)
     reads = notes(output, _Epilogue).reads

@@ -53,7 +53,7 @@ def rebind_in_place(tx: Any, results: list[Any], read_afterwards: set[Any]) -> l
             slot.old.call_method(tx, "copy_", [slot.new], {})
             results[position.pop(new)] = slot.old
             load_through(old, ownership.take, slot.container, slot.key)
-    for _, old, new in _changed_entries(tx.output.side_effects):
+    for _, _, old, new in changed_entries(tx.output.side_effects):
         held_a_tensor = _is_traced_tensor(old) or isinstance(python_object(old), Tensor)
         if held_a_tensor and _is_traced_tensor(new) and new.as_proxy().node in position:
             note_replacing(new.as_proxy().node)
@@ -61,30 +61,26 @@ def rebind_in_place(tx: Any, results: list[Any], read_afterwards: set[Any]) -> l
 
 
 def _rebound_slots(effects: Any) -> Iterator[_Slot]:
-    for container, old, new in _changed_entries(effects):
+    for container, _, old, new in changed_entries(effects):
         if _is_traced_tensor(old) and _is_traced_tensor(new) and (place := _place(old.source, container.source)):
             yield _Slot(*place, old.unwrap(), new.unwrap())
 
 
-def _changed_entries(effects: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Each container that the frame changes, with the variables for an entry before and after it."""
+def changed_entries(effects: Any) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Each container that the frame changes, with an entry's key and its variables before and after the frame."""
     for real in effects.keepalive:
         container = effects.id_to_variable.get(id(real))
         if container is None or container.source is None or not effects.is_modified(container):
             continue
-        pairs: list[tuple[Any, Any]]
         if isinstance(container, ConstDictVariable):
-            pairs = [(container.original_items.get(key.vt), new) for key, new in container.items.items()]
+            for key, new in container.items.items():
+                yield container, python_object(key.vt), container.original_items.get(key.vt), new
         elif isinstance(container, ListVariable):
-            pairs = [
-                (effects.id_to_variable.get(id(old)), new) for old, new in zip(real, container.items, strict=False)
-            ]
+            for index, (old, new) in enumerate(zip(real, container.items, strict=False)):
+                yield container, index, effects.id_to_variable.get(id(old)), new
         elif isinstance(container, UserDefinedObjectVariable) and hasattr(real, "__dict__"):
-            stores = effects.store_attr_mutations.get(container, {})
-            pairs = [(effects.id_to_variable.get(id(vars(real).get(name))), new) for name, new in stores.items()]
-        else:
-            continue
-        yield from ((container, old, new) for old, new in pairs)
+            for name, new in effects.store_attr_mutations.get(container, {}).items():
+                yield container, name, effects.id_to_variable.get(id(vars(real).get(name))), new
 
 
 def _place(source: Any, container: Any) -> tuple[Any, Any] | None:
