@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch._dynamo import config
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.output_graph import OutputGraph, collect_reachable_grad_fns
@@ -55,6 +56,8 @@ def _item(call: Any, tensor: Any, tx: Any, name: str, args: list[Any], kwargs: d
     if name == "item" and not (attempt.capture_items or may_break_graph()):  # Dynamo would log advice that is no help
         end_graph("Python reads a number from a tensor", "The update runs in stretches.")
     if name != "item" or not attempt.capture_items or config.capture_scalar_outputs:
+        return call(tensor, tx, name, args, kwargs)
+    if tensor.dtype is torch.bool:  # it is there to be branched on, and Dynamo would put assertions on it in the graph
         return call(tensor, tx, name, args, kwargs)
     allowed, tx.fake_mode.allow_scalar_outputs = tx.fake_mode.allow_scalar_outputs, True
     try:
