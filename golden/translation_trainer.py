@@ -52,7 +52,7 @@ class SmoothedLoss(nn.Module):
 
 def count_correct(scores, source, target):
     """A copied word counts as its entry in the vocabulary, if it has one."""
-    merged = scores.detach().clone().view(*target.shape, -1)
+    merged = scores.clone().view(-1, len(source), scores.shape[1])
     for sentence, words in enumerate(source):
         if len(known := (words % 3 > 0).nonzero().flatten()):
             own = merged[:, sentence]

@@ -98,7 +98,8 @@ def banned_words(logits, labels, _):
 
 def a_loss_for_each_sample(logits, labels, bias):
     logits += bias
-    log_probs = logits.log_softmax(-1)
+    logits.scatter_add_(-1, labels[..., None], bias[labels][..., None])
+    log_probs = F.pad(logits, (0, 3)).log_softmax(-1)
     return sum(F.nll_loss(log_probs[:, sample], labels[:, sample]) for sample in range(labels.shape[1]))
 
 

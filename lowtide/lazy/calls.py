@@ -16,6 +16,7 @@ from lowtide.compat.dispatch import tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
 from lowtide.origins import Line
 
+STRICT_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _numbers = count()
 
 

@@ -77,14 +77,10 @@ def edit_of(write: Call, *, differentiates: bool) -> Edit | None:
         return None
     if differentiates and any(each.requires_grad for each in others):
         return None
-    if is_pointwise_write(write):
+    if write.op is aten.zero_.default or info_of(functional_variant(write.op)).kind is Kind.POINTWISE:
         return Edit(write, footprint, is_pointwise=True)
     is_indexed = not {"index", "indices"}.isdisjoint(argument_names(write.op))
     return Edit(write, footprint, is_pointwise=False) if is_indexed and footprint.is_few else None
-
-
-def is_pointwise_write(write: Call) -> bool:
-    return write.op is aten.zero_.default or info_of(functional_variant(write.op)).kind is Kind.POINTWISE
 
 
 def edited(rows: Ref, places: Tensor, edits: Sequence[Edit], device: torch.device) -> Ref:

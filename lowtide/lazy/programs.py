@@ -17,7 +17,7 @@ from lowtide.compat.dispatch import named_arguments
 from lowtide.compat.schemas import gives_one_tensor, number_arguments, shape_arguments
 from lowtide.compat.subclass import as_on_a_new_thread, expect_changes
 from lowtide.graph.ops import Kind, info_of
-from lowtide.lazy.calls import Call, Ref, Source, differentiated_for, needed_by
+from lowtide.lazy.calls import STRICT_VIEWS, Call, Ref, Source, differentiated_for, needed_by
 from lowtide.options import Options
 from lowtide.origins import Line, caller_at
 from lowtide.policy import policy
@@ -120,6 +120,8 @@ class _Program:
 
     def _write_call(self, call: Call) -> None:
         named = named_arguments(call.op, tuple(call.args), dict(call.kwargs))
+        if call.op in STRICT_VIEWS:
+            named["self"] = _before_reshaping(call)
         texts = {name: self._text(argument, name, call) for name, argument in named.items()}
         arguments = [f"{name}={text}" if name in call.kwargs else text for name, text in texts.items()]
         # A float that changes becomes a tensor, which may take another overload.
@@ -163,6 +165,14 @@ class _Program:
             for first, last in combinations(range(like.ndim), 2):
                 product = " * ".join(f"{name}.shape[{dim}]" for dim in range(first, last + 1))
                 self._sizes.setdefault(math.prod(like.shape[first : last + 1]), product)
+
+
+def _before_reshaping(view: Call) -> Ref:
+    """What a chain of `view` calls starts from. After a split and a merge, sympy does not recognise the rows."""
+    ref = view.operands[0]
+    while ref.call.op in STRICT_VIEWS and ref.call.is_differentiable == view.is_differentiable == ref.requires_grad:
+        ref = ref.call.operands[0]
+    return ref
 
 
 def _list(items: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from lowtide.compat.autograd import gradient_hooks_of
 from lowtide.compat.dispatch import OpOverload, tree_leaves, tree_map
 from lowtide.compat.fsdp import is_fsdp_hook
 from lowtide.compat.schemas import argument_names, traits_of
+from lowtide.compat.subclass import base_of
 from lowtide.lazy import rules, sources
 from lowtide.lazy.calls import Call, Ref, Watch, meta_like
 from lowtide.lazy.foresight import foreseen, on_meta_tensors
@@ -45,7 +46,9 @@ def ref_of(tensor: Any) -> Ref:
     is_hooked = not all(map(is_fsdp_hook, gradient_hooks_of(tensor)))
     if torch.is_grad_enabled() and tensor.requires_grad:
         has_history = ref.call.is_differentiable or (not ref.call.is_view and tensor._lazy_memory.requires_grad)
-        watch.is_asked_for |= tensor.is_leaf or not has_history or is_hooked
+        # Asking a view whose base has been written to would make its node again, which fails below autograd.
+        is_leaf = base_of(tensor) is None and tensor.is_leaf
+        watch.is_asked_for |= is_leaf or not has_history or is_hooked
     return Ref(ref.call, ref.index, tensor.requires_grad, watch)
 
 

@@ -20,15 +20,14 @@ from lowtide.compat.schemas import functional_variant
 from lowtide.graph.domains import are_within, index_ranges
 from lowtide.graph.ops import Kind, info_of
 from lowtide.graph.sizes import memory_order
-from lowtide.lazy.calls import Call, Copies, Ref, Source, called, needed_by, writes_to
-from lowtide.lazy.edits import edit_of, edited, is_pointwise_write
+from lowtide.lazy.calls import STRICT_VIEWS, Call, Copies, Ref, Source, called, needed_by, writes_to
+from lowtide.lazy.edits import edit_of, edited
 from lowtide.lazy.footprints import footprint_of, places_of_rows, row_count
 from lowtide.target.kernels import THIN_ROWS
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
-_STRICT_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
 class _NeedsAllRows(Exception):
@@ -65,7 +64,7 @@ class _Picker:
         if not ref.call.is_view or isinstance(ref.base.call, Source):
             return None
         if (footprint := footprint_of(ref)) and footprint.is_few:
-            key = ref.call, ref.index, ref.requires_grad, *writes_to(ref, after)
+            key = _key(ref, None, after)
             if key not in self._known:
                 self._known[key] = self._rows().all_of(ref, after)
             if picked := self._known[key]:
@@ -73,7 +72,7 @@ class _Picker:
         # A view that was made before a write may have got its gradient from that write.
         if not (inner := self.view(replace(ref.call.operands[0], requires_grad=ref.requires_grad), after)):
             return None
-        op = aten.reshape.default if ref.call.op in _STRICT_VIEWS else ref.call.op
+        op = aten.reshape.default if ref.call.op in STRICT_VIEWS else ref.call.op
         args = inner, *ref.call.args[1:]
         return replace(ref, call=replace(ref.call, op=op, args=args, is_differentiable=ref.requires_grad))
 
@@ -142,14 +141,15 @@ class _Rows:
 
     def _of(self, ref: Ref, numbers: Tensor, after: Sequence[Call]) -> Ref:
         """A matrix with these rows of `ref`."""
-        key = ref.call, ref.index, ref.requires_grad, numbers, *(writes := writes_to(ref, after))
+        key = _key(ref, numbers, after)
         if key not in self._known:
             if isinstance(ref.base.call, Source):
                 self._known[key] = self._of_a_source(ref, numbers)
             elif ref.call.is_view:
                 self._known[key] = self._of_a_view(ref, numbers, after)
             else:
-                self._known[key] = self._written(ref, self._computed(ref.call, numbers), numbers, writes)
+                rows = self._computed(ref.call, numbers)
+                self._known[key] = self._written(ref, rows, numbers, writes_to(ref, after))
         return replace(self._known[key], requires_grad=ref.requires_grad)
 
     def _of_a_source(self, ref: Ref, numbers: Tensor) -> Ref:
@@ -178,7 +178,8 @@ class _Rows:
             return self._product(call, numbers)
         if _picks_rows(call):
             return self._looked_up(call, numbers)
-        if info_of(call.op).kind is Kind.POINTWISE:
+        pads_each_row = call.op is aten.constant_pad_nd.default and len(call.args[1]) == 2
+        if info_of(call.op).kind is Kind.POINTWISE or pads_each_row:
             kwargs = {name: each for name, each in call.kwargs.items() if name != "memory_format"}
             args, kwargs = self._along((call.args, kwargs), call.results[0], numbers, call.after)
             return _called(call.op, args, kwargs, call)
@@ -225,13 +226,14 @@ class _Rows:
         return rows
 
     def _overwritten(self, rows: Ref, numbers: Tensor, write: Call) -> Ref:
-        """`rows` after a pointwise write to all of their memory."""
-        target, base = write.operands[0].like, write.operands[0].base.like
-        is_all = (target.numel(), target.shape[-1:], target.dtype) == (base.numel(), base.shape[-1:], base.dtype)
-        if not (is_all and target.is_contiguous() and base.is_contiguous() and is_pointwise_write(write)):
+        """`rows` after a write to all of their memory, which is computed as the op that does not write."""
+        target, base, op = write.operands[0], write.operands[0].base.like, functional_variant(write.op)
+        if op is None or not (target.like.is_contiguous() and base.is_contiguous()) or target.like.dtype != base.dtype:
             raise _NeedsAllRows
-        others, kwargs = self._along((write.args[1:], write.kwargs), target, numbers, write.after)
-        rows = _called(functional_variant(write.op), (rows, *others), kwargs, write)
+        if (row_count(target.like), target.like.shape[-1:]) != (row_count(base), base.shape[-1:]):
+            raise _NeedsAllRows
+        self._known[_key(target, numbers, write.after)] = rows
+        rows = self._computed(replace(write, op=op, results=[target.like]), numbers)
         if rows.like.dtype == base.dtype:
             return rows
         return _called(aten._to_copy.default, (rows,), {"dtype": base.dtype}, write)
@@ -251,6 +253,10 @@ class _Rows:
         if result.ndim < 2:
             raise _NeedsAllRows
         return tree_map(rows_of, operands)
+
+
+def _key(ref: Ref, numbers: Tensor | None, after: Sequence[Call]) -> tuple[Any, ...]:
+    return ref.call, ref.index, ref.requires_grad, numbers, *writes_to(ref, after)
 
 
 def _whole(ref: Ref, after: Sequence[Call]) -> Ref:

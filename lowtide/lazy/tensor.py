@@ -42,7 +42,7 @@ from lowtide.lazy.memory import (
 from lowtide.lazy.programs import DEFERRED
 from lowtide.lazy.recorder import memory_of, ref_of
 from lowtide.lazy.runs import values_of
-from lowtide.lazy.unseen import followed, wide_among
+from lowtide.lazy.unseen import followed, following, wide_among
 from lowtide.policy import policy
 
 aten = torch.ops.aten
@@ -124,7 +124,8 @@ class LazyTensor(Tensor):
     @torch.compiler.disable
     def _values(self) -> Tensor:
         """Its values, for a reader that keeps nothing. A few of them are computed without the rest."""
-        with as_on_a_new_thread(), without_subclass_functions():  # `torch.tensor([x])` switches dispatch off
+        # `torch.tensor([x])` switches dispatch off, and a criterion would have our own calls recorded.
+        with as_on_a_new_thread(), without_subclass_functions(), following(None):
             memory = memory_of(self)
             if memory and self.numel() <= policy().small_result * memory.like.numel() and _may_run_head([memory]):
                 return values_of(memory.records, [memory.read(ref_of(self))])[0]
