@@ -1,5 +1,6 @@
 """Lists of losses that cross a graph break, and are differentiated again and again behind it."""
 
+import copy
 import gc
 import weakref
 
@@ -214,7 +215,10 @@ def newton_step(model, data, product, is_listed):
     return step
 
 
-@pytest.mark.parametrize(("make", "products"), [(deep, [by_entry, of_the_sum, from_listed_gradients])])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "products"), [(wide, [by_entry, hessians_by_entry]), (deep, [by_entry, of_the_sum, from_listed_gradients])]
+)
 def test_a_list_takes_no_more_than_one_entry_at_a_time_by_hand(make, products):
     model, data, chosen = make(), batches(rows=512, count=4), []
     step = newton_step(model, data, torch.compiler.disable(lambda *args: chosen[0](*args)), is_listed=True)
@@ -225,6 +229,35 @@ def test_a_list_takes_no_more_than_one_entry_at_a_time_by_hand(make, products):
         step()
         assert working_bytes(step) <= 1.05 * working_bytes(by_hand), product.__name__
     assert "stream" in {rewrite.rule for rewrite in lowtide.explain(step).rewrites}
+
+
+def test_a_list_of_logits_does_not_fill_up_when_the_loss_is_outside():
+    eager, data = wide(), batches(rows=512, count=4)
+    lean = lowtide.apply_passes(copy.deepcopy(eager), executor="aten", strict=True)
+    vector = [torch.randn_like(weight) for weight in eager.parameters()]
+
+    def product(model, keep):
+        pairs = keep(pair(model, x, y) for x, y in data)
+        return by_entry(lambda: pairs, list(model.parameters()), vector)
+
+    torch.testing.assert_close(product(lean, list), product(eager, list))
+    assert working_bytes(lambda: product(lean, list)) <= working_bytes(lambda: product(eager, iter))
+
+
+def test_a_branch_on_a_boolean_item_keeps_the_graph_before_it():
+    def scenario(prepare):
+        layer = nn.Linear(6, 6)
+
+        def step(x):
+            loss = layer(x).square().mean()
+            if not loss.detach().isfinite().item():
+                return None
+            return 2 * loss
+
+        step = prepare(step)
+        return step(torch.ones(6)), step(torch.ones(6) / 0)
+
+    assert_plays_like_eager(scenario)
 
 
 def test_calls_that_wait_together_save_nothing_until_training_is_plain_again():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -27,6 +27,7 @@ from lowtide.units import size_text
 aten = torch.ops.aten
 
 _filling = threading.RLock()
+live_records: WeakValueDictionary[int, Record] = WeakValueDictionary()
 # True during a call that user code makes, as opposed to one of autograd's or of our own.
 in_users_call: ContextVar[bool] = ContextVar("in_users_call", default=False)
 
@@ -52,6 +53,7 @@ class Record:
         self.memories: WeakSet[Memory] = WeakSet()
         self.shortcuts: WeakSet[Shortcut] = WeakSet()
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        live_records[id(self)] = self
 
     def on_its_stream(self) -> AbstractContextManager[Any]:
         """The allocator will reuse the sources' memory on the stream that made them."""

@@ -29,6 +29,7 @@ from lowtide.errors import BudgetError
 from lowtide.lazy import recorder, rules, sources
 from lowtide.lazy.calls import Ref, Watch
 from lowtide.lazy.gradients import forked, is_watched
+from lowtide.lazy.lists import glimpsed, is_listed, may_glimpse
 from lowtide.lazy.memory import (
     Memory,
     Record,
@@ -94,6 +95,8 @@ class LazyTensor(Tensor):
                     return _while_waiting(func, args, kwargs)
                 except rules.Unrecordable as obstacle:
                     reader = _FOR_ITS_GRADIENT if is_in_backward() else str(obstacle)
+                if may_glimpse(func, memories):
+                    return _on_real_tensors(func, *glimpsed((args, kwargs)))
                 _compute(memories, reader, alone=all(memory.is_small for memory in memories))
             return _on_real_tensors(func, args, kwargs)
 
@@ -184,7 +187,7 @@ def _handed_over(result: Any) -> Any:
         if tensor in small and tensor.requires_grad
     }
     if due := [memory for tensor, memory in waiting.items() if tensor in small or _costs_more(tensor, memory)]:
-        if any(map(is_watched, shortcuts.values())):
+        if any(map(is_watched, shortcuts.values())) and not all(map(is_listed, records_of(due))):
             compute_whole(due, _FOR_ITS_GRADIENT)
         _compute(due, "a small result", alone=True)
     if not small:
@@ -231,6 +234,7 @@ def _while_waiting(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_users_call and memory.records[0].site.rule != DEFERRED:
             with suppress(rules.Unrecordable):
                 return recorder.made(op, args, kwargs, LazyTensor, memory.records)
+        is_users_call = is_users_call and not is_listed(memory.records[0])  # each reader would run the head for it
         if is_users_call and rules.can_wait(op) and not rules.is_small(args[:1], memory.records):
             return recorder.recorded(op, args, kwargs, LazyTensor, is_users_call=True)
         return op(recorder.like_of(args[0]), *args[1:], **kwargs)
