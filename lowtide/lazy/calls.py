@@ -148,6 +148,11 @@ def called(
     return Ref(Call(op, [like], args, kwargs, after, line, is_differentiable), 0, is_differentiable)
 
 
+def real(leaf: Any) -> Any:
+    """The tensor that `leaf` stands for, if it refers to a source. Any other argument stays as it is."""
+    return leaf.call.value if isinstance(leaf, Ref) and isinstance(leaf.call, Source) else leaf
+
+
 def meta_like(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 

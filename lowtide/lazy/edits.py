@@ -20,7 +20,7 @@ from lowtide.compat.schemas import argument_names, functional_variant
 from lowtide.compat.subclass import as_on_a_new_thread
 from lowtide.graph.ops import Kind, info_of
 from lowtide.graph.sizes import dense_strides
-from lowtide.lazy.calls import Call, Copies, Ref, Source, called, needed_by
+from lowtide.lazy.calls import Call, Copies, Ref, Source, called, needed_by, real
 from lowtide.lazy.footprints import Footprint, footprint_of, places_of_rows
 from lowtide.policy import policy
 
@@ -48,7 +48,7 @@ class Edit:
         at = torch.unravel_index(positions, [view.shape[dim] for dim in across]) if across else None
 
         def operand(leaf: Any) -> Any:
-            if not isinstance(value := _real(leaf), Tensor) or not value.ndim:
+            if not isinstance(value := real(leaf), Tensor) or not value.ndim:
                 return value
             return value.expand(view.shape).permute(*across, *within)[at]
 
@@ -65,7 +65,7 @@ class Edit:
         del rows
         steps = dict(zip(across, dense_strides([*(view.shape[dim] for dim in across), width]), strict=False))
         strides = [int(steps.get(dim, view.stride(dim))) for dim in range(view.ndim)]
-        others, kwargs = tree_map(_real, (self.write.args[1:], self.write.kwargs))
+        others, kwargs = tree_map(real, (self.write.args[1:], self.write.kwargs))
         self.write.op(spare.as_strided(view.shape, strides, self.footprint.first_column), *others, **kwargs)
         return spare[positions]
 
@@ -134,10 +134,6 @@ class _Tickets(Source):
 
 
 _tickets: WeakValueDictionary[int, _Tickets] = WeakValueDictionary()
-
-
-def _real(leaf: Any) -> Any:
-    return leaf.call.value if isinstance(leaf, Ref) and isinstance(leaf.call, Source) else leaf
 
 
 def _edit_rows(rows: Tensor, tickets: Tensor, spare: list[int]) -> Tensor:

@@ -20,7 +20,7 @@ from lowtide.compat.schemas import functional_variant
 from lowtide.graph.domains import are_within, index_ranges
 from lowtide.graph.ops import Kind, info_of
 from lowtide.graph.sizes import memory_order
-from lowtide.lazy.calls import STRICT_VIEWS, Call, Copies, Ref, Source, called, needed_by, writes_to
+from lowtide.lazy.calls import STRICT_VIEWS, Call, Copies, Ref, Source, called, needed_by, real, writes_to
 from lowtide.lazy.edits import edit_of, edited
 from lowtide.lazy.footprints import footprint_of, places_of_rows, row_count
 from lowtide.target.kernels import THIN_ROWS
@@ -101,7 +101,7 @@ def _is_lookup(call: Call) -> bool:
     table, *indices = call.operands
     if isinstance(table.base.call, Source) or not all(isinstance(each.call, Source) for each in indices):
         return False
-    args = tree_map(lambda x: x.call.value if isinstance(x, Ref) else x, call.args[1:])
+    args = tree_map(real, call.args[1:])
     ranges = index_ranges(call.op, named_arguments(call.op, (table.like, *args), {}))
     return len(ranges) == len(indices) and all(are_within(each.indices, each.start, each.stop) for each in ranges)
 
@@ -131,7 +131,7 @@ class _Rows:
 
     def elements(self, call: Call) -> Ref | None:
         table, shape = call.operands[0], list(call.results[0].shape)
-        *rows, columns = (ref.call.value.cpu().long().expand(shape).flatten() for ref in call.args[1])
+        *rows, columns = (real(ref).cpu().long().expand(shape).flatten() for ref in call.args[1])
         try:
             matrix = self._of(table, _numbers_of(table.like)[tuple(rows)], call.after)
         except (_NeedsAllRows, RecursionError):
@@ -194,7 +194,7 @@ class _Rows:
 
     def _looked_up(self, call: Call, numbers: Tensor) -> Ref:
         table, *others = call.args
-        others = tree_map(lambda x: x.call.value.cpu() if isinstance(x, Ref) else x, others)
+        others = tree_map(lambda x: real(x).cpu() if isinstance(x, Ref) else x, others)
         if call.op is aten.index_select.default:
             others[0] %= table.like.ndim
         rows = self._of(table, call.op(_numbers_of(table.like), *others).reshape(-1)[numbers], call.after)

@@ -80,7 +80,7 @@ def _spare_rows(op: Op, sizes: Sizes, *, copies: int) -> int:
     """An edit works on a copy of the rows that it changes, and an indexed one on all the rows of its view."""
     *leading, width = concrete(op.result.shape, sizes)
     rows = copies * math.prod(leading) + evaluate(op.named["spare"][0], sizes)
-    return rows * width * op.result.dtype.itemsize
+    return rows * width * op.named["rows"].dtype.itemsize
 
 
 # Autograd's own formulas take the gradient first, and are linear in it.
