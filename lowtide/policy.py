@@ -114,15 +114,13 @@ class Policy:
     obstacle_splits: int = 3
     # How many times a region's obstacles are replaced by simpler ops.
     most_openings: int = 6
-    # A tensor above this share of the peak gets every split tried, and a refusal if it cannot be sharded.
+    # A tensor above this share of the working memory gets every split tried, and a refusal if it cannot be sharded.
     shard_notable: float = 0.1
     # Tensors with equally many elements are one kind.
     kinds_tried: int = 4
     kinds_proposed: int = 2
     # How often the loops may run an op, on average. Along a residual stream, each loop would repeat all earlier layers.
     most_runs: int = 4
-    # If a loop's float32 accumulator takes over this share of the peak, plans without it are proposed too.
-    accumulator_burden: float = 0.01
     # A new loop starts with many small shards, so that later passes can see the next largest part of the peak. The
     # search chooses the real shard size afterwards.
     first_shards: int = 64

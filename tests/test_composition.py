@@ -9,7 +9,8 @@ from torch import nn
 
 import lowtide
 from lowtide.lazy.recorder import memory_of
-from tests.helpers import fired
+from lowtide.search.pick import preferring
+from tests.helpers import assert_same_as_eager, fired
 from tools.fuzz.forcing import forcing_parts
 
 WIDTH, HIDDEN, VOCABULARY = 16, 4096, 640
@@ -49,3 +50,24 @@ def test_a_plan_in_parts_makes_no_logits_for_a_trainer_that_only_casts_them(trai
     expected_loss, expected = eager(tokens)
     torch.testing.assert_close(loss, expected_loss, rtol=1e-3, atol=0)
     torch.testing.assert_close(cast, expected.float(), rtol=2**-7, atol=2**-7 * expected.abs().max().item())
+
+
+class Tied(nn.Module):
+    """Its table outweighs its activations."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(4096, 64)
+        self.block = nn.Sequential(nn.Linear(64, 2048), nn.GELU(), nn.Linear(2048, 64))
+
+    def forward(self, tokens):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = self.words(tokens)
+            logits = F.linear(x + self.block(x), self.words.weight) / 64
+            return F.cross_entropy(logits.float(), tokens.roll(1))
+
+
+def test_a_tied_heads_gradient_waits_in_16_bits():
+    with preferring(lambda setting: "widen_late" in setting.rules):
+        report = assert_same_as_eager(Tied(), torch.randint(4096, (256,)), executor="aten", shard_size=32)
+    assert "widen_late" in fired(report)

@@ -107,3 +107,10 @@ def is_zeros(graph: Graph, value: object) -> bool:
 
 def is_low_precision(value: Value) -> bool:
     return value.dtype in (torch.float16, torch.bfloat16)
+
+
+def is_widening(op: Op) -> bool:
+    """Whether it casts to a type with more bytes."""
+    if op.target not in CASTS or not op.result.dtype or op.result.device != op.args[0].device:
+        return False
+    return op.result.dtype.itemsize > op.args[0].dtype.itemsize

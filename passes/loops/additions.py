@@ -8,8 +8,9 @@ import torch
 
 from lowtide.graph.intrinsics import ADD_PRODUCT, fence
 from lowtide.graph.ir import Graph, Op, Value, call
-from lowtide.graph.kinds import CASTS, PRODUCTS, is_heavy, is_low_precision
+from lowtide.graph.kinds import CASTS, PRODUCTS, is_heavy, is_low_precision, is_widening
 from lowtide.graph.layers.ports import Pick
+from lowtide.graph.layers.runs import runs_of
 from lowtide.graph.simplify import without_dead_code, writes_for_the_caller
 from lowtide.graph.sizes import dense_strides
 from lowtide.passes.loops.sums import permuted
@@ -35,7 +36,9 @@ def add_exactly(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 def with_exact_additions(body: Graph, executor: str) -> Graph:
     """For a body of layers, which has many terms. Only those that would be rounded to 16 bits are added directly."""
     body = _lowered(body, _before_rounding)
-    return body if executor == "aten" else _with_small_additions_together(_with_additions_fused(body))
+    if executor == "aten":
+        return body
+    return _with_casts_repeated(_with_small_additions_together(_with_additions_fused(body)))
 
 
 def with_direct_additions(body: Graph) -> Graph:
@@ -133,6 +136,25 @@ def _with_additions_fused(body: Graph) -> Graph:
         ops += [added, call(aten.copy_.default, latest[total], added.result, result=added.result.like())]
         latest[total] = ops[-1].result
         written.add(total)
+    return without_dead_code(body.but(ops=ops))
+
+
+def _with_casts_repeated(body: Graph) -> Graph:
+    """The additions cut a body into many segments. Each widens a value for itself, so the wider one is never stored."""
+    stack_of, ops = runs_of(body).stack_of, list[Op]()
+    fresh, stale, renamed = dict[Value, Op](), dict[Value, Op](), dict[Value, Value]()
+    for op in body.ops:
+        if is_generated(op) and not op.is_view:
+            again = [stale[x] for x in op.operands if x in stale and x not in renamed]
+            ops += [cast.copied(renamed) for cast in again if stack_of.get(cast) is stack_of.get(op)]
+            ops.append(op.reading(renamed))
+            if is_widening(op) and op.args[0] not in renamed and body.root(op.args[0]) not in body.written:
+                fresh[op.result] = op
+            continue
+        ops.append(op)
+        if not op.is_view:
+            stale |= fresh
+            fresh, renamed = {}, {}
     return without_dead_code(body.but(ops=ops))
 
 

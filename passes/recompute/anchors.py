@@ -13,6 +13,7 @@ from itertools import accumulate
 
 from lowtide.graph.intrinsics import surroundings_of
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.layers.ports import Leave
 from lowtide.graph.layers.runs import bytes_in_all_layers, runs_of
 from lowtide.passes.recompute.cut import needed_later
 
@@ -43,5 +44,12 @@ def anchors(graph: Graph, boundary: int) -> set[Op]:
     for index, nbytes in enumerate(saved):
         around[round(stretches * nbytes / saved[-1])].append(index)
     places = [min(each, key=crossing.__getitem__) for number, each in around.items() if 0 < number < stretches]
+    places += _as_narrow_as_a_port(forward, crossing)
     found = {forward[first] for first, last in spans.values() if any(first <= place < last for place in places)}
     return found.difference(runs_of(graph).stack_of)  # a folded body's ports already break the chain
+
+
+def _as_narrow_as_a_port(forward: list[Op], crossing: list[int]) -> list[int]:
+    """The layers after a folded body keep their inputs as its own do, or two would be recomputed together."""
+    leaves = [index for index, op in enumerate(forward) if isinstance(op.target, Leave)]
+    return [index for last in leaves[-1:] for index in range(last, len(forward)) if crossing[index] <= crossing[last]]

@@ -31,16 +31,17 @@ def layers_in_parts(candidate: Candidate, context: Context) -> Iterator[Proposal
         phases = worthwhile_phases(batch)
         if not 0 < len(phases) <= policy().most_layer_loops or not (looped := _in_layer_loops(batch, phases, context)):
             continue
-        # Each loop is code to compile, so a stretch that is below the new peak anyway stays whole.
+        detail = f"each layer runs on a part of the {batch.samples:,} samples or tokens at a time"
+        rewrites = [Rewrite("parts", detail, phases[0].stored[0].origin.source)]
+        yield Proposal(looped, rewrites)
+        # Each loop takes time and is code to compile, so also leave whole the stretches that are low anyway.
         reach = policy().clearly_more * _least_working(context.model.estimate(looped))
         high = [phase for phase in phases if _peak_during(phase, candidate) > reach]
         if len(high) < len(phases):
             batch.remove(batch.placements.keys() - {op for phase in high for op in phase.ops})
             phases = worthwhile_phases(batch)
-            looped = _in_layer_loops(batch, phases, context)
-        if phases and looped:
-            detail = f"each layer runs on a part of the {batch.samples:,} samples or tokens at a time"
-            yield Proposal(looped, [Rewrite("parts", detail, phases[0].stored[0].origin.source)])
+            if phases and (looped := _in_layer_loops(batch, phases, context)):
+                yield Proposal(looped, rewrites)
 
 
 def _in_layer_loops(batch: Batch, phases: list[Phase], context: Context) -> Graph | None:

@@ -6,7 +6,8 @@ from collections import defaultdict
 
 from networkx.utils import UnionFind
 
-from lowtide.graph.ir import Op
+from lowtide.graph.ir import Op, Value
+from lowtide.graph.kinds import is_pointwise, is_widening
 from lowtide.passes.loops.batch.region import Batch
 from lowtide.passes.loops.phases import Division
 from lowtide.passes.loops.region import Phase
@@ -21,11 +22,25 @@ def worthwhile_phases(batch: Batch) -> list[Phase]:
         gains = {level: gain_of(batch, phase) for level, phase in phases.items()}
         least = policy().loop_worthwhile * max(gains.values(), default=0)
         unfit = [op for op in batch.placements if gains.get(division.level[op], least + 1) <= least]
-        stored = (value for phase in phases.values() for value in phase.stored)
+        stored = [value for phase in phases.values() for value in phase.stored]
         unfit += [batch.graph.producer[value] for value in stored if value in batch.private]
+        unfit += [op for value in stored if value in batch.tilings for op in _since_widening(batch, value)]
         if not unfit:
             return list(phases.values())
         batch.remove(unfit)
+
+
+def _since_widening(batch: Batch, stored: Value) -> list[Op]:
+    """The pointwise ops that lead from a widening cast to `stored`. Left to its reader, they halve what is stored."""
+    graph, ops = batch.graph, [batch.graph.producer[stored]]
+    if any(reader in batch.placements for reader in graph.users[stored]):
+        return []
+    while not is_widening(ops[-1]):
+        wide = [value for value in ops[-1].operands if value in batch.tilings and value.numel == stored.numel]
+        if not is_pointwise(ops[-1]) or len(wide) != 1 or len(graph.users[wide[0]]) != 1:
+            return []
+        ops.append(graph.producer[wide[0]])
+    return ops
 
 
 def gain_of(batch: Batch, phase: Phase) -> int:

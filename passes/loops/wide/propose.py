@@ -77,12 +77,12 @@ def _loss_zone(graph: Graph) -> list[Value]:
 def _proposals(
     candidate: Candidate, kind: Sequence[Value], context: Context, forced: bool = False
 ) -> Iterator[Proposal]:
-    graph, peak = candidate.graph, candidate.estimate.peak
+    graph, working = candidate.graph, candidate.estimate.working
     seed = _unsliced(graph, kind[0])
     thorough = not forced
     attempts: list[Attempt] = []
     largest_input = max(map(graph.nbytes, graph.inputs), default=0)
-    is_notable = forced or graph.nbytes(seed) > policy().shard_notable * peak
+    is_notable = forced or graph.nbytes(seed) > policy().shard_notable * working
     for tiling in tilings_of(seed.shape)[: None if is_notable else 1]:
         attempts.append(attempt_at(graph, tiling, context))
         if sum(not each.stays_whole for each in attempts) > thorough:
@@ -93,11 +93,11 @@ def _proposals(
     attempts.sort(key=lambda each: each.stays_whole)
     for attempt in attempts[: 1 + thorough]:
         freed = sum(bytes_in_all_layers(graph, value) for value in kind if attempt.dissolves(value))
-        pays = freed >= policy().worthwhile * candidate.estimate.working and not attempt.repeats_too_much
+        pays = freed >= policy().worthwhile * working and not attempt.repeats_too_much
         if attempt.phases and (freed > 0 if forced else pays):
-            yield from _variants(attempt, seed, peak, context)
+            yield from _variants(attempt, seed, working, context)
             if is_notable and attempt is attempts[0] and (wider := widened(attempt, seed, context)):
-                yield from _variants(wider, seed, peak, context)
+                yield from _variants(wider, seed, working, context)
     if forced or (is_notable and graph.nbytes(seed) > largest_input):
         explain_obstacle(attempts[0].region, context)
 
@@ -114,7 +114,7 @@ def _unsliced(graph: Graph, seed: Value) -> Value:
     return seed
 
 
-def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Iterator[Proposal]:
+def _variants(attempt: Attempt, seed: Value, working: int, context: Context) -> Iterator[Proposal]:
     region = attempt.region
     tangent = loss_tangent(region.graph)
     graph = tangent and defer_scale(region.graph, tangent, region.placements.keys(), context)
@@ -122,12 +122,12 @@ def _variants(attempt: Attempt, seed: Value, peak: int, context: Context) -> Ite
         attempt.phases
     ):
         deferred = Rewrite("defer_scale", "backward runs in the forward's loop", seed.origin.source)
-        yield from _accumulators(fused, seed, peak, context, [deferred])
-    yield from _accumulators(attempt, seed, peak, context, [])
+        yield from _accumulators(fused, seed, working, context, [deferred])
+    yield from _accumulators(attempt, seed, working, context, [])
 
 
 def _accumulators(
-    attempt: Attempt, seed: Value, peak: int, context: Context, more: list[Rewrite]
+    attempt: Attempt, seed: Value, working: int, context: Context, more: list[Rewrite]
 ) -> Iterator[Proposal]:
     """Propose the loops with float32 accumulators. If those take much memory, also propose plans that avoid them."""
     region, count = attempt.region, len(attempt.phases)
@@ -139,7 +139,7 @@ def _accumulators(
     rewrite = Rewrite("shard", f"{detail}, in {count} loop{'s' * (count > 1)}", seed.origin.source)
     yield Proposal(with_loops(region, attempt.phases, context), [rewrite, *more])
     sums = [op for op, how in region.placements.items() if op.target in PRODUCTS and how.is_sum]
-    burden = policy().accumulator_burden * peak
+    burden = policy().worthwhile * working
     widened = [op for op in sums if is_low_precision(op.result) and region.graph.nbytes(op.result) > burden]
     if len(widened) == 1:
         (product,), half = widened, rows_that_fit(region, widened[0])
