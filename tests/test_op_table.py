@@ -62,8 +62,8 @@ def test_ops_are_heavy_exactly_if_they_have_flops():
 @pytest.mark.parametrize(
     ("op", "fact", "expected"),
     [
-        (aten.sin.default, "transcendental", True),
-        (aten.isinf.default, "transcendental", False),
+        (aten.sin.default, "transcendental", 2),
+        (aten.isinf.default, "transcendental", 0),
         (aten.max.dim, "kind", Kind.REDUCTION),
         (aten.max.other, "kind", Kind.POINTWISE),
         (aten.mm.default, "pure", True),

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
+import torch
+
 from lowtide.graph.cached import remembered
 from lowtide.graph.intrinsics import CUT, Constant, Loop, OnDemand, Replay
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import is_heavy, is_low_precision, is_reduction
+from lowtide.graph.kinds import is_heavy, is_low_precision, is_pointwise, is_reduction
 from lowtide.graph.ops import Family, Kind, Scratch, info
+from lowtide.graph.ops.arguments import reduced_dims
 from lowtide.graph.sizes import Size, Sizes, concrete, evaluate
 from lowtide.graph.transfers import NEW_HOME, START_OUT, WAIT_IN, Transfer, device_of, is_start
 from lowtide.target.devices import target_of
@@ -24,6 +27,8 @@ from lowtide.target.scratch import scratch_bytes
 _SCALAR_BYTES = 32
 # A GPU's matmul makes its result in square tiles. If those are few, it also cuts its depth into pieces.
 _TILE, _SHORTEST_PIECE = 128, 512
+# What a reduction down columns loses to the cache, as a share of an unvectorised loop's time.
+_COLUMNWISE = 0.25
 # The ops that may copy a tensor between the host and an accelerator, and wait for that.
 _COPIES = {"_to_copy", "device_put", "copy_", "fetch", "evict"}
 
@@ -63,6 +68,7 @@ class _Launch:
     """Kernels that run as one. `in_hand` is what they have read or made, and `reduced` the size that they reduce to."""
 
     in_hand: set[Value] = field(default_factory=set)
+    computed: set[Op] = field(default_factory=set)
     reduced: Size | None = None
     moved: int = 0
     arithmetic: float = 0.0
@@ -110,7 +116,12 @@ class Timer:
     def _added_to_the_launch(self, kernel: Kernel, machine: Machine) -> float:
         launch, before = self._launch, self._launch.seconds
         launch.moved += self._moved(kernel)
-        launch.arithmetic += math.fsum(map(self._costs.arithmetic, kernel.fused or (kernel.op,)))
+        new = set(kernel.fused or (kernel.op,)) - launch.computed
+        launch.arithmetic += math.fsum(map(self._costs.arithmetic, new))
+        launch.computed |= new
+        if machine.unvectorised:
+            share = _across_rows(kernel.op) if kernel.fused else _is_unvectorised(kernel.op)
+            launch.arithmetic += share and share * machine.unvectorised * _extent(kernel.op, self._costs.sizes)
         launch.seconds = _launch_seconds(kernel.op, launch.moved, launch.arithmetic, machine)
         if kernel.fused:
             launch.in_hand.update(kernel.reads, kernel.op.values)
@@ -158,7 +169,7 @@ def arithmetic_seconds(op: Op, sizes: Sizes, machine: Machine | None = None) -> 
         return max(evaluate(value.numel, sizes) for value in op.values) * machine.draw
     read = () if op.writes else op.operands[:1]
     elements = max(evaluate(value.numel, sizes) for value in (*op.values, *read))
-    return elements * (machine.transcendental if record.transcendental else machine.element)
+    return elements * (record.transcendental * machine.transcendental or machine.element)
 
 
 def product_share(batch: int, rows: int, depth: int, columns: int, machine: Machine) -> float:
@@ -184,6 +195,27 @@ def _share_of_rate(op: Op, flops: float, sizes: Sizes, machine: Machine) -> floa
 @remembered
 def _looks_up(op: Op) -> bool:
     return info(op).kind is Kind.GATHER
+
+
+@remembered
+def _is_unvectorised(op: Op) -> bool:
+    if not (is_pointwise(op) or op.name == "copy_"):
+        return False
+    tensors = [value for value in (*op.values, *op.operands) if value.dtype]
+    innermost = {_innermost(value) for value in tensors if value.shape == op.result.shape} - {None}
+    return len(innermost) > 1 or {value.dtype is torch.bool for value in tensors} == {True, False}
+
+
+@remembered
+def _across_rows(op: Op) -> float:
+    """A generated reduction that keeps the innermost dimension walks its operand a few columns at a time."""
+    if not is_reduction(op) or (innermost := _innermost(op.operands[0])) is None:
+        return 0
+    return 0 if innermost in reduced_dims(op) else _COLUMNWISE
+
+
+def _innermost(value: Value) -> int | None:
+    return next((dim for dim in range(value.rank) if value.stride[dim] == 1 and value.shape[dim] != 1), None)
 
 
 def _extent(op: Op, sizes: Sizes) -> int:

@@ -139,9 +139,10 @@ class _Bench:
         elements = self.machine.cache // 16
         x, out = self._ones(elements), self._ones(elements)
         traffic = 8 * elements / self.machine.cache_bandwidth
-        generator = torch.Generator(self._device)
+        generator, mask = torch.Generator(self._device), x > 0
         self._set(
             transcendental=_beyond(self._time(lambda: torch.exp(x, out=out)), traffic) / elements,
+            unvectorised=_beyond(self._time(lambda: torch.where(mask, x, x, out=out)), traffic) / elements,
             draw=self._time(lambda: out.bernoulli_(0.9, generator=generator)) / elements,
         )
 

@@ -22,7 +22,7 @@ SETTING = "LOWTIDE_CALIBRATION"
 MEASURED = frozenset({
     "float32_flops", "tf32_flops", "float16_flops", "bfloat16_flops", "attention_share", "convolution_share",
     "element", "transcendental", "draw", "bandwidth", "cache_bandwidth", "heavy_traffic", "mapping_bandwidth", "link",
-    "launch", "generated_launch", "entry", "scalar", "turn", "slicing", "heavy_launch",
+    "launch", "generated_launch", "entry", "scalar", "turn", "slicing", "heavy_launch", "unvectorised",
 })  # fmt: skip
 
 Constants = Mapping[str, float]

@@ -39,7 +39,8 @@ class Machine:
 
     # Other arithmetic, on one element.
     element: float
-    transcendental: float
+    transcendental: float  # an exponential
+    unvectorised: float = 0.0  # ATen's loop on a CPU, over booleans or across its operands' layouts
     draw: float
 
     # Bytes.
@@ -92,6 +93,7 @@ CPU = Machine(
     thin=6,
     element=1.5e-11,
     transcendental=2.5e-10,
+    unvectorised=7e-10,
     draw=5e-9,  # the generator runs on one thread
     bandwidth=25e9,
     cache=6 << 20,

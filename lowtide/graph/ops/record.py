@@ -101,9 +101,9 @@ class OpInfo:
     split_into_zeros: Callable[[Op], Signature | None] | None = None
     # Why it has no split rule, from `whole.py`.
     stays_whole: str = ""
-    # Products and heavy ops have one. Other ops are priced by the element, and higher if they are `transcendental`.
+    # Products and heavy ops have one. Others are priced by the element, as `transcendental` exponentials if any.
     flops: Callable[[Op, Sizes], float] | None = None
-    transcendental: bool = False
+    transcendental: float = 0
     scratch: Scratch | Callable[[Op, Sizes], int] = Scratch.NONE
 
     # Its tensors correspond dimension by dimension, except along its argument `dim`.

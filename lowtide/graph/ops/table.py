@@ -101,23 +101,30 @@ _op("fma", Kind.POINTWISE, linear=((0, 2), (1, 2)))
 _op("where", Kind.POINTWISE, linear=((1, 2),), scratch=Scratch.CONVERTED_OPERANDS)
 _op("copy", Kind.POINTWISE, linear=((1,),))
 _op("masked_fill", Kind.POINTWISE, linear=((0, 2),))
-_op("gelu", Kind.POINTWISE, transcendental=True)
-_op("gelu_backward silu_backward softplus_backward", Kind.POINTWISE, linear=FIRST, transcendental=True)
+_op("gelu", Kind.POINTWISE, transcendental=2)
+_op("gelu_backward silu_backward softplus_backward", Kind.POINTWISE, linear=FIRST, transcendental=1)
 _op(
     "elu_backward mish_backward hardtanh_backward hardswish_backward hardsigmoid_backward leaky_relu_backward"
     " threshold_backward native_dropout_backward",
     Kind.POINTWISE,
     linear=FIRST,
 )
-_op("sigmoid_backward tanh_backward logit_backward log_sigmoid_backward", linear=FIRST, transcendental=True)
+_op("sigmoid_backward tanh_backward logit_backward", linear=FIRST)
+_op("log_sigmoid_backward", linear=FIRST, transcendental=1)
 _op(
-    "exp exp_ exp2 exp2_ expm1 expm1_ log log_ log2 log2_ log10 log10_ log1p log1p_ logit logit_ logaddexp logaddexp2"
-    " xlogy xlogy_ special_xlog1py special_log_ndtr special_erfcx sin sin_ cos cos_ sinc sinc_ sinh sinh_ cosh cosh_"
-    " tanh tanh_ asin asin_ acos acos_ asinh asinh_ acosh acosh_ atanh atanh_ erf erf_ erfc erfc_ erfinv erfinv_"
-    " erf_inv erfcx sigmoid sigmoid_ silu silu_ gelu_ softplus logspace log_add_exp log_sum_exp",
-    transcendental=True,
+    "exp exp_ exp2 exp2_ sigmoid sigmoid_ silu silu_ log log_ log2 log2_ log10 log10_ logspace log_sum_exp",
+    transcendental=1,
 )
-_op("log_sigmoid_forward", transcendental=True, can_wait=True)
+_op(
+    "expm1 expm1_ log1p log1p_ logit logit_ xlogy xlogy_ special_xlog1py sin sin_ cos cos_ sinc sinc_ erf erf_ gelu_",
+    transcendental=2,
+)
+_op(
+    "logaddexp logaddexp2 log_add_exp softplus special_log_ndtr special_erfcx sinh sinh_ cosh cosh_ tanh tanh_ asin"
+    " asin_ acos acos_ asinh asinh_ acosh acosh_ atanh atanh_ erfc erfc_ erfinv erfinv_ erf_inv erfcx",
+    transcendental=3,
+)
+_op("log_sigmoid_forward", transcendental=1, can_wait=True)
 _op("complex polar", split=splits.elementwise)
 _op("hardshrink_backward softshrink_backward rrelu_with_noise_backward", linear=FIRST, split=splits.elementwise)
 _op("native_dropout", scratch=Scratch.CPU_TEMPORARY)
@@ -191,12 +198,12 @@ _op("amin", Kind.REDUCTION, split=splits.reduction(Combiner.MIN), direct_out=Tru
 _op("max any", Kind.REDUCTION, split=splits.reduction(Combiner.MAX))
 _op("min all", Kind.REDUCTION, split=splits.reduction(Combiner.MIN))
 _op("prod argmax argmin var var_mean linalg_vector_norm", Kind.REDUCTION, split=splits.reduction())
-_op("logsumexp", Kind.REDUCTION, split=splits.reduction(), transcendental=True, scratch=Scratch.CPU_TEMPORARY)
-_op("prepare_softmax_online", Kind.REDUCTION, transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
+_op("logsumexp", Kind.REDUCTION, split=splits.reduction(), transcendental=1, scratch=Scratch.CPU_TEMPORARY)
+_op("prepare_softmax_online", Kind.REDUCTION, transcendental=1, scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op("nansum aminmax std std_mean count_nonzero kthvalue median nanmedian mode", split=splits.reduction(), can_wait=True)
 
 # Ops that work along one dimension.
-_SOFTMAX: dict[str, Any] = {"split": splits.along_dim, "transcendental": True, "can_wait": True}
+_SOFTMAX: dict[str, Any] = {"split": splits.along_dim, "transcendental": 1, "can_wait": True}
 _op("_softmax _log_softmax", **_SOFTMAX, scratch=Scratch.CONTIGUOUS_OPERANDS, direct_out=True)
 _op("_safe_softmax", **_SOFTMAX, scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.MASK)
 _op("_log_softmax_backward_data", **_SOFTMAX, linear=FIRST, scratch=Scratch.CONTIGUOUS_OPERANDS, direct_out=True)
@@ -207,12 +214,12 @@ _op(
     scratch=Scratch.CONTIGUOUS_OPERANDS | Scratch.GPU_TEMPORARY,
     direct_out=True,
 )
-_op("_masked_softmax", transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
-_op("_masked_softmax_backward", linear=FIRST, transcendental=True, scratch=Scratch.CONTIGUOUS_OPERANDS)
+_op("_masked_softmax", transcendental=1, scratch=Scratch.CONTIGUOUS_OPERANDS)
+_op("_masked_softmax_backward", linear=FIRST, transcendental=1, scratch=Scratch.CONTIGUOUS_OPERANDS)
 _op("cumsum", linear=FIRST, split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, direct_out=True, can_wait=True)
 _op("cumprod", split=splits.along_dim, scratch=Scratch.CONVERTED_OPERANDS, can_wait=True)
-_op("logcumsumexp", split=splits.along_dim, transcendental=True, can_wait=True)
-_op("_logcumsumexp", transcendental=True)
+_op("logcumsumexp", split=splits.along_dim, transcendental=1, can_wait=True)
+_op("_logcumsumexp", transcendental=1)
 _op("cummax cummin glu", split=splits.along_dim, can_wait=True)
 _op("glu_backward", linear=FIRST, split=splits.along_dim)
 _op("sort", split=splits.along_dim, scratch=Scratch.SORTED_ROWS, can_wait=True)
@@ -367,9 +374,9 @@ _op("_low_memory_max_pool_with_offsets", **_LOW_MEMORY)
 _op("_low_memory_max_pool_offsets_to_indices", Kind.GATHER, **_LOW_MEMORY)
 
 # Losses, and the remaining derivatives.
-_op("bounded_ctc_loss", split=splits.alignments, transcendental=True, scratch=_alignment_tables)
-_op("bounded_ctc_loss_backward", linear=FIRST, split=splits.alignments, transcendental=True, scratch=_alignment_tables)
-_op("binary_cross_entropy_with_logits", transcendental=True, scratch=Scratch.GPU_TWO_TEMPORARIES, can_wait=True)
+_op("bounded_ctc_loss", split=splits.alignments, transcendental=1, scratch=_alignment_tables)
+_op("bounded_ctc_loss_backward", linear=FIRST, split=splits.alignments, transcendental=1, scratch=_alignment_tables)
+_op("binary_cross_entropy_with_logits", transcendental=1, scratch=Scratch.GPU_TWO_TEMPORARIES, can_wait=True)
 _op("mse_loss smooth_l1_loss huber_loss soft_margin_loss", can_wait=True)
 _op("nll_loss_forward nll_loss2d_forward binary_cross_entropy", can_wait=True, checks_values=True)
 _op(
