@@ -11,9 +11,10 @@ from collections.abc import Iterator
 import torch
 
 from lowtide.compat.schemas import OpOverload
+from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import OnDemand, cut_of
 from lowtide.graph.ir import Graph, Op, Value, leaves, substitute
-from lowtide.graph.kinds import allocates
+from lowtide.graph.kinds import CASTS, allocates
 from lowtide.graph.order import ordered
 from lowtide.graph.recipes import recipe_of
 from lowtide.graph.simplify import without_dead_code
@@ -43,7 +44,7 @@ def _outputs(graph: Graph) -> list[Value]:
 
 
 def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
-    """The ops that can recompute `base` from much smaller values. It must be in a list, or come beside a loss."""
+    """The ops that can recompute `base` from smaller values. It must be in a list, or come beside a loss."""
     outputs = _outputs(graph)
     if base not in graph.producer or any(graph.base(x) is base and x not in context.spare_outputs for x in outputs):
         return None
@@ -61,7 +62,7 @@ def _recipe(graph: Graph, base: Value, context: Context) -> list[Op] | None:
     is_in_a_list = (cut := cut_of(graph)) is not None and not cut.results  # its backward is a repeat
     if not is_in_a_list and not any(op in losses for op in recipe.ops if not op.is_view):
         return None
-    if 2 * sum(map(graph.nbytes, recipe.sources)) > graph.nbytes(base):
+    if sum(map(graph.nbytes, recipe.sources)) >= graph.nbytes(base):
         _explain(graph, base, recipe.sources, context)
         return None
     return recipe.ops
@@ -78,6 +79,17 @@ def _explain(graph: Graph, base: Value, kept: list[Value], context: Context) -> 
         context.refuse("defer_output", reason, base.origin, Edit("return only the loss"))
 
 
+def _own_copy(graph: Graph, value: Value, seen_by_user: set[Value], builder: Builder) -> Value:
+    """Autocast's copy of a weight is made again, so that the loss can let go of its own."""
+    if graph.root(value) in seen_by_user:
+        return builder.trace(torch.clone, value)
+    cast = graph.producer[value]
+    if cast.target in CASTS and cast.args[0] in graph.inputs and cast.args[0] not in graph.written:
+        builder.ops.append(cast.but(checkpointed=False).copied({}))
+        return builder.ops[-1].result
+    return value
+
+
 def _deferred(graph: Graph, base: Value, recipe: list[Op], copies: dict[Value, Value], context: Context) -> Graph:
     """`copies` are shared by all outputs, such as a list's, which all hold the head's weight."""
     inside = {value for op in recipe for value in op.values}
@@ -85,10 +97,9 @@ def _deferred(graph: Graph, base: Value, recipe: list[Op], copies: dict[Value, V
     outputs, cut = _outputs(graph), cut_of(graph)
     seen_by_user = {*graph.inputs, *map(graph.root, outputs)}
     builder = context.builder(base.origin)
-    reachable = [x for x in operands if graph.root(x) in seen_by_user]
-    own = {x: copies.get(x) or builder.trace(torch.clone, x) for x in reachable}
+    own = {x: copies.get(x) or _own_copy(graph, x, seen_by_user, builder) for x in operands}
     copies |= {x: copy for x, copy in own.items() if graph.root(x) not in graph.written}
-    held = tuple(own.get(x, x) for x in operands)
+    held = tuple(own.values())
     renamed = {base: base.like()}
     body = Graph(operands, tuple(recipe), (base,), graph.sizes)
     made = [op.but(interpreted=True) for op in builder.ops]  # Inductor might drop the copies

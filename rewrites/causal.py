@@ -38,19 +38,24 @@ def _as_flash(graph: Graph, op: Op, context: Context) -> Replacement | None:
 
 
 def _without_mask(graph: Graph, op: Op, context: Context) -> Replacement | None:
-    if (name := mask_name(op)) is None:
+    if (name := mask_name(op)) is None or not has_causal_mask(graph, op):
         return None
+    mask = graph.base(op.named[name]).describe(graph.sizes)
+    detail = f"attention runs the causal kernel, without its mask of {mask}"
+    return Replacement([op.with_arguments(**{name: None, "is_causal": True})], detail)
+
+
+def has_causal_mask(graph: Graph, op: Op) -> bool:
+    if (name := mask_name(op)) is None:
+        return False
     mask, known = op.named[name], _causal_masks(graph)
     # A mask that is broadcast over the queries or the keys looks causal on its one row or column.
     lengths = op.named["key"].shape[-2], *mask.shape[-2:]
     if mask.rank < 2 or not all(same_size(op.named["query"].shape[-2], length) for length in lengths):
-        return None
+        return False
     if mask not in known:
         known[mask] = _is_causal(graph, mask)
-    if not known[mask]:
-        return None
-    detail = f"attention runs the causal kernel, without its mask of {graph.base(mask).describe(graph.sizes)}"
-    return Replacement([op.with_arguments(**{name: None, "is_causal": True})], detail)
+    return known[mask]
 
 
 @remembered

@@ -84,6 +84,24 @@ def test_the_proof_holds_for_every_length(mask, is_causal):
     assert ("causal" in fired(lowtide.explain(model, x))) == is_causal
 
 
+@pytest.mark.parametrize("budget", [None, "1GiB"])
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_padding_mask_is_dropped_until_it_hides_something(executor, budget):
+    eager, (tokens, labels) = Decoder(), text(3)
+    model = lowtide.apply_passes(copy.deepcopy(eager), executor=executor, budget=budget, strict=True)
+    full = torch.ones(3, 64, dtype=torch.bool)
+    holed = full.clone()
+    holed[1, 20] = False
+    losses = []
+    for present, is_dropped in ((full, True), (holed, False), (full, False)):
+        assert ("causal" in fired(lowtide.explain(model, tokens, labels, present))) == is_dropped
+        losses.append([each(tokens, labels, present) for each in (model, eager)])
+    for found, expected in losses:
+        torch.testing.assert_close(found, expected)
+        gradients = torch.autograd.grad(found, list(model.parameters()))
+        torch.testing.assert_close(gradients, torch.autograd.grad(expected, list(eager.parameters())))
+
+
 def padded(length):
     """On the left, so that the first queries see no key at all."""
     tokens = text(1, length)[0]
@@ -102,5 +120,5 @@ def test_memory_is_linear_in_the_length():
     for length in (1024, 4096):
         torch.compiler.reset()
         peaks.append(peak_of(lowtide.apply_passes(Decoder(), budget="min", executor="aten"), *padded(length)))
-    assert peaks[1] <= 4 * peaks[0]
+    assert peaks[1] <= 4.2 * peaks[0]  # each length has its own plan, and a square would give 16
     assert peaks[1] < 4096**2  # less than the mask as booleans

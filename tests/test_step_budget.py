@@ -157,9 +157,22 @@ def test_state_from_a_checkpoint_counts_in_the_first_step(loaded):
     assert lowtide.explain(model).plans[0].estimate.peak <= 6 * MIB
 
 
-def test_an_update_outside_that_may_not_fit_is_a_warning():
-    with pytest.warns(lowtide.LowtideWarning, match=r"update of Adam .* may reach 12\.\d MiB under a budget of 10"):
-        trained(10 * MIB, steps=1)
+@pytest.mark.parametrize(("budget", "is_compiled"), [(11 * MIB, True), (16 * MIB, False)])
+def test_it_holds_during_an_update_outside(budget, is_compiled):
+    eager, x = Wide(), torch.randn(256, 128)
+    model = lowtide.apply_passes(copy.deepcopy(eager), budget=budget, **ATEN)
+    optimizers = [torch.optim.Adam(each.parameters()) for each in (model, eager)]
+
+    def step(model=model, optimizer=optimizers[0]):
+        model(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(2):
+        step(), step(eager, optimizers[1])
+    torch.testing.assert_close(model.head.weight, eager.head.weight)
+    assert ("step" in vars(optimizers[0])) == is_compiled
+    assert peak(model, step, x, *optimizers[0].state[model.head.weight].values()) <= budget
 
 
 def test_what_eager_code_has_saved_counts():

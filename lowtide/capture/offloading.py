@@ -54,7 +54,7 @@ def _before_run(run: steps.Run, args: Sequence[Any]) -> None:
         return
     weights = [arg for arg in args if isinstance(arg, nn.Parameter) and arg.requires_grad]
     _choose([*weights, *run.program.callers.sharded.shards()])
-    if run.has_data and _is_an_update(run):
+    if run.has_data and run.is_update:
         updated = set(weights)
         owners = [each for each in list(optimizers.existing) if not updated.isdisjoint(weights_of(each))]
         if not any(map(is_offloaded, owners)):
@@ -64,14 +64,6 @@ def _before_run(run: steps.Run, args: Sequence[Any]) -> None:
             )
         for owner in filter(is_offloaded, owners):
             _warn_of_what_stays(owner)
-
-
-def _is_an_update(run: steps.Run) -> bool:
-    """Whether it writes most of its weights. A forward may write a few, as an embedding with `max_norm` does."""
-    graph = run.program.joint.graph
-    inputs = zip((value for value in graph.inputs if value.dtype), run.inputs, strict=False)
-    written = [value in graph.written for value, given in inputs if given.is_weight and given.requires_grad]
-    return run.program.returns is None and 2 * sum(written) > len(written)
 
 
 def _choose(weights: Iterable[Tensor]) -> None:

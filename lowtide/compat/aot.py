@@ -187,7 +187,8 @@ class Prepared:
         boxed._boxed_call = True  # type: ignore[attr-defined]
         config, metadata, lifted = self._config, convention._metadata, self.lifted
         wrapper = RuntimeWrapper(
-            indices_of_inps_to_detach=detached,
+            # A frozen weight needs no detaching, and stays a `Parameter`.
+            indices_of_inps_to_detach=[at for at in detached if metadata.input_info[at].requires_grad],
             trace_joint=convention.needs_autograd,
             disable_amp=torch._C._is_any_autocast_enabled(),
         )

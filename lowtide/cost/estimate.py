@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -20,6 +20,7 @@ from lowtide.graph.intrinsics import (
     ROWS,
     Loop,
     Surroundings,
+    cut_of,
     is_fence,
     is_shared_copy,
     passed_along,
@@ -178,8 +179,8 @@ class Model:
         sizes = costs.sizes
         last_read = {graph.root(value): index for index, kernel in enumerate(kernels) for value in kernel.reads}
         around = surroundings_of(graph)
-        kept = graph.but(outputs=()) if around.drops_gradients else graph
-        last_read.update(dict.fromkeys(map(graph.root, escaping(kept)), len(kernels)))
+        for value, last in _handed_out(graph, around, kernels):
+            last_read[graph.root(value)] = max(last, last_read.get(graph.root(value), 0))
         freed_at = _freeing_points(kernels)
         spans: dict[Value, tuple[int, int]] = {}
         scratch, times = [], []
@@ -240,6 +241,17 @@ class Model:
                 room = peak - stored[index]
                 scratch[index] = room if index == highest else min(scratch[index], room)
         return replace(estimate, scratch=scratch)
+
+
+def _handed_out(graph: Graph, around: Surroundings, kernels: list[Kernel]) -> Iterator[tuple[Value, int]]:
+    """The values that others hold, each with the index of the last kernel during which they do."""
+    end, cut = len(kernels), cut_of(graph)
+    kept = set(() if around.drops_gradients else graph.returned)
+    if cut and around.dropped:
+        end = next(index for index, kernel in enumerate(kernels) if kernel.op.target is CUT)
+        kept.update(x for at, x in enumerate(cut.args) if isinstance(x, Value) and at not in around.dropped)
+    yield from ((value, end) for value in escaping(graph.but(outputs=())))
+    yield from ((value, len(kernels)) for value in kept)
 
 
 def _held(graph: Graph, lifetimes: Sequence[Lifetime], sizes: Sizes) -> tuple[int, dict[torch.device, int], int]:

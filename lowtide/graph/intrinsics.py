@@ -83,11 +83,14 @@ class Surroundings:
     """What happens around a graph that changes which plan is best.
 
     It runs `calls` times before the first backward. With `drops_gradients`, each gradient is freed once it is finished:
-    by a hook, or because it goes into an existing one.
+    by a hook, or because it goes into an existing one. The caller lets go of the outputs at `dropped` before backward.
+    The inputs at `lent` keep their values for backward at no cost, even if the caller changes them.
     """
 
     calls: int = 1
     drops_gradients: bool = False
+    dropped: frozenset[int] = frozenset()
+    lent: frozenset[int] = frozenset()
 
 
 ALONE = Surroundings()

@@ -10,10 +10,11 @@ from typing import NamedTuple, TypeVar
 from lowtide.compat.dataless import gpu_attention
 from lowtide.compat.symbolic import undisturbed
 from lowtide.report.holdings import Holdings
-from lowtide.report.step import held_in_step, moments_in_step
+from lowtide.report.step import during_the_update, held_in_step, moments_in_step
 from lowtide.runtime.recording import Recording
 from lowtide.runtime.steps import Run
 from lowtide.search.pick import Goal
+from lowtide.search.planner import Plan
 from lowtide.target.devices import planning_for
 
 T = TypeVar("T")
@@ -47,19 +48,22 @@ class Alternatives:
             later = sum({key: nbytes for each in weights[at + 1 :] for key, nbytes in each.items()}.values())
             peak = max(peak, saved + need.forward, saved + later + need.backward)
             saved += need.saved
-        return peak + held_in_step(self._recording, self._holdings, None).total()
+        held = held_in_step(self._recording, self._holdings, None)
+        return max(peak + held.total(), sum(during_the_update(held, self._holdings)))
 
     @cached_property
     def leanest(self) -> Leanest | None:
         runs = self._recording.runs
         if not runs:
             return None
-        plans = _for_each(
-            runs, lambda run: run.plan if run.is_leanest else run.program.forecast(Goal("min"), run.sizes)
-        )
+        plans = _for_each(runs, _leanest_plan)
         moments = moments_in_step(self._recording, self._holdings, plans)
         seconds = sum(plan.estimate.seconds for plan in plans) / sum(run.plan.before.seconds for run in runs)
         return Leanest(max((moment.total for moment in moments), default=0), seconds)
+
+
+def _leanest_plan(run: Run) -> Plan:
+    return run.plan if run.is_leanest else run.counted(run.program.forecast(Goal("min"), run.sizes))
 
 
 def _for_each(runs: Sequence[Run], find: Callable[[Run], T]) -> list[T]:

@@ -16,8 +16,8 @@ def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:
         return
     if (count := len(recording.runs)) > 1:
         yield f"The step runs as {count} graphs. The peak adds up what they hold at once, not the code between them."
-    if holdings.is_complete:
-        yield "These figures cover the optimizer's state, but not the temporaries of its update."
+    if holdings.job:
+        yield "These figures cover the optimizer's state and its update, whose temporaries are a guess."
     elif trained := _bytes_trained_outside(recording, holdings):
         state = unread_bytes(holdings.optimizer_state, recording)
         amount = size_text(state) if state else f"for Adam, {size_text(2 * trained)}"

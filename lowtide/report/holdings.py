@@ -10,18 +10,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
+from lowtide.runtime.job import Job
 from lowtide.runtime.storages import Input, StorageRef, storages_in
 
 
 @dataclass(frozen=True)
 class Holdings:
-    """The bytes of storages. `is_complete` says that the optimizers are all those that update the step's weights."""
+    """The bytes of storages. In real training, `job` has what the optimizers of the step's weights add."""
 
     weights: dict[StorageRef, int]
     buffers: dict[StorageRef, int]
     optimizer_state: dict[StorageRef, int]
     gradients: dict[StorageRef, int]
-    is_complete: bool = False
+    job: Job | None = None
 
     @classmethod
     def of(cls, objects: Sequence[Any]) -> Holdings:

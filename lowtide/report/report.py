@@ -18,7 +18,8 @@ from lowtide.report.holdings import Holdings
 from lowtide.report.page import fragment, page
 from lowtide.report.step import KINDS, Moment, held_in_step, moments_in_step, tensors_in_step
 from lowtide.report.text import text
-from lowtide.runtime.optimizers import stepped
+from lowtide.runtime.job import Job
+from lowtide.runtime.optimizers import existing, weights_of
 from lowtide.runtime.recording import Recording
 from lowtide.runtime.steps import Step
 from lowtide.runtime.storages import storages_in
@@ -92,8 +93,12 @@ class Report:
         """`objects` are the modules and tensors that are known to belong to it."""
         recording = Recording.of(step)
         read = {given.storage for given in recording.inputs}
-        optimizers = [each for each in list(stepped) if not read.isdisjoint(storages_in(each.state))]
-        return cls.of(recording, replace(Holdings.of([*objects, *optimizers]), is_complete=bool(optimizers)))
+        optimizers = [each for each in list(existing) if not read.isdisjoint(storages_in(weights_of(each)))]
+        holdings = Holdings.of([*objects, *optimizers])
+        if optimizers and not any(run.is_update for run in step.runs):
+            trained = [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
+            holdings = replace(holdings, job=Job.of(trained))
+        return cls.of(recording, holdings)
 
     def __getstate__(self) -> dict[str, Any]:
         """The alternatives need the compiled code, which cannot be pickled."""

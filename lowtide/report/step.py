@@ -21,7 +21,10 @@ KINDS = ("weights", "state", "inputs", "gradients", "activations", "temporaries"
 
 
 class Moment(NamedTuple):
-    """One kernel of the graph that ran as number `run`: its predicted time, and the bytes live for each of `KINDS`."""
+    """One kernel of the graph that ran as number `run`: its predicted time, and the bytes live for each of `KINDS`.
+
+    An update outside the graphs counts as one more run.
+    """
 
     run: int
     kernel: int
@@ -38,10 +41,25 @@ def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan]
     held: Counter[str] = Counter()
     for given in recording.inputs:
         held[holdings.kind(given)] += 0 if given.is_computed else given.lasting
-    if holdings.is_complete:
-        held["state"] += unread_bytes(holdings.optimizer_state, recording)
+    if holdings.job:
+        held["state"] += holdings.job.state
+    held["gradients"] += sum(earlier_gradients(recording).values())
     held["state"] -= sum(plan.estimate.at_home for plan in plans or ())
     return held
+
+
+def earlier_gradients(recording: Recording) -> dict[StorageRef, int]:
+    """By their weights."""
+    adding = (each for run in recording.runs if run.is_in_job and run.adds for each in run.inputs)
+    return {each.storage: each.lasting for each in adding if each.has_gradient}
+
+
+def during_the_update(held: Counter[str], holdings: Holdings) -> tuple[int, ...]:
+    """The bytes of each kind while an optimizer steps outside the step's graphs. Empty if none does."""
+    if (job := holdings.job) is None:
+        return ()
+    live = Counter({**held, "gradients": job.gradients, "temporaries": job.temporaries})
+    return tuple(live[kind] for kind in KINDS)
 
 
 def unread_bytes(storages: Mapping[StorageRef, int], recording: Recording) -> int:
@@ -51,6 +69,8 @@ def unread_bytes(storages: Mapping[StorageRef, int], recording: Recording) -> in
 
 def tensors_in_step(recording: Recording, moment: Moment) -> list[LiveTensor]:
     """Those that the graphs hold at that moment, the largest first: its own graph's, and what earlier ones saved."""
+    if moment.run == len(recording.runs):
+        return []
     *earlier, own = (run.plan for run in recording.runs[: moment.run + 1])
     cuts = [(plan, cut) for plan in earlier if (cut := cut_of(plan.graph))]
     saved = [each for plan, cut in cuts for each in tensors_at(plan, plan.estimate.ops.index(cut), without=cut.values)]
@@ -63,18 +83,22 @@ def moments_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Pl
     copied = {weight.nbytes for step in recording.steps for weight in step.weights if weight.requires_grad}
     parts = [_Part(*each, run.inputs, holdings, copied) for each, run in zip(graphs, recording.runs, strict=True)]
     held = held_in_step(recording, holdings, plans)
+    existing = earlier_gradients(recording)
     forward: list[Moment] = []
     backward: list[Moment] = []
     for run, part in enumerate(parts):
         saved = sum(earlier.saved + earlier.saved_inputs for earlier in parts[:run])
         # Several calls of a model add into one set of gradients.
-        gradients = sum({key: size for later in parts[run + 1 :] for key, size in later.gradients.items()}.values())
+        made = {key: size for later in parts[run + 1 :] for key, size in later.gradients.items()}
+        gradients = sum(size for key, size in made.items() if key not in existing)
         # Only the last graph's outputs reach the user. The others' are dropped once the next graph has run.
         dropped = part.unsaved_outputs if run + 1 < len(parts) else 0
         forward += part.moments(run, range(part.turn), held, activations=saved + part.computed_inputs)
         later = range(part.turn, len(part.estimate.ops))
         activations = saved + part.saved_inputs - dropped
         backward[:0] = part.moments(run, later, held, activations=activations, gradients=gradients)
+    if parts and (live := during_the_update(held, holdings)):
+        backward.append(Moment(len(parts), 0, 0.0, live))
     return forward + backward
 
 

@@ -70,7 +70,7 @@ def line_for(report: Report, options: Options) -> str:
     unseen = [each for each in report.refusals if each.hint == APPLY_THERE_TOO]
     if before - after > _NOTHING * before:
         saving = f"from {size_text(before)} without its rewrites, in {report.slowdown:.2f}x the time"
-        line = f"a step's predicted peak in compiled code is {size_text(after)}, {saving}. lowtide.explain() says more."
+        line = f"a step's predicted peak is {size_text(after)}, {saving}. lowtide.explain() says more."
     elif STREAMED in report.rewrites:  # these graphs only run between a list's products
         line = f"{STREAMED.detail}. lowtide.explain() says more."
     else:

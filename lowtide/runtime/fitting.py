@@ -8,8 +8,6 @@ from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from lowtide.cost.estimate import Estimate, Model
 from lowtide.errors import BudgetError, warn_once
 from lowtide.graph.intrinsics import cut_of
@@ -73,8 +71,8 @@ class _Choice:
 
 
 class Fitting:
-    def __init__(self, program: Program, *, may_be_last: bool) -> None:
-        self._program, self.may_be_last = program, may_be_last
+    def __init__(self, program: Program) -> None:
+        self._program, self.may_be_last, self.device = program, program.may_be_last, program.device
         self.site, self.budget, self.has_backward = program.site, program.options.budget, program.returns is not None
         self.sharded = program.callers.sharded
         self._choices: dict[Runner, _Choice] = {}
@@ -85,10 +83,6 @@ class Fitting:
     @property
     def calls(self) -> int:
         return self._program.calls
-
-    @property
-    def device(self) -> torch.device:
-        return self._program.device
 
     def runner(self, sizes: Sizes, args: Sequence[Any], room: Room) -> Runner:
         choice = self._known(sizes, room) or self._planned(sizes, args, room)

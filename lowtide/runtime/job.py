@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
-from lowtide.runtime.optimizers import existing, is_offloaded_state, offloaded, weights_of
+from lowtide.runtime.optimizers import compiled, existing, is_offloaded_state, offloaded, weights_of
 from lowtide.runtime.storages import storages_in
 
 # Adam has two of a weight's size at a time.
@@ -52,9 +52,11 @@ def trained_among(args: Iterable[Any]) -> Iterator[nn.Parameter]:
 
 def temporary_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
     """An update outside the compiled code has no plan, so its temporaries can only be guessed."""
-    if optimizer.defaults.get("fused") or not _moments(optimizer.defaults):
+    settings = optimizer.defaults
+    is_in_place = type(optimizer) is SGD and not any(map(settings.get, ("weight_decay", "nesterov", "maximize")))
+    if is_in_place or settings.get("fused") or optimizer in compiled:
         return 0
-    sizes, foreach = storages_in(weights).values(), optimizer.defaults.get("foreach", False)
+    sizes, foreach = storages_in(weights).values(), settings.get("foreach", False)
     takes_all_at_once = foreach or (foreach is None and not weights[0].is_cpu)
     return sum(sizes) if takes_all_at_once else _TEMPORARIES * max(sizes)
 

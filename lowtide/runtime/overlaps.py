@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lowtide.compat.copy_on_write import address_of
 from lowtide.compat.dataless import has_data
 from lowtide.compat.unwrapping import plain_tensors_in
 from lowtide.runtime.storages import storage_of, storages_of
@@ -43,7 +44,7 @@ def _tensors(args: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
+    start = address_of(tensor)
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

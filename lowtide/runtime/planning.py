@@ -15,6 +15,8 @@ from lowtide.graph.unify import unified
 from lowtide.options import Options
 from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import specialised
+from lowtide.passes.recompute.exposure import worth_lending
+from lowtide.runtime.full_masks import with_ones
 from lowtide.runtime.plans import cached_plan
 from lowtide.search.pick import Goal
 from lowtide.search.placing import with_arena
@@ -25,52 +27,61 @@ from lowtide.target.devices import target_of
 class Around(NamedTuple):
     """The job around a graph's call.
 
-    `adds` says that its weights have gradients already, and `drops_gradients` that hooks free the new ones. If a plan
-    works in more than `free` bytes, it gives way to the fastest that does not.
+    `adds` says that its weights have gradients already, and `drops_gradients` that hooks free the new ones. With
+    `drops_outputs`, the caller is expected to keep only the outputs that get a gradient, as trainers do. The inputs at
+    `lendable` can be taken on loan. A plan that works in over `free` bytes gives way to the fastest that does not.
     """
 
     calls: int = 1
     adds: bool = False
     drops_gradients: bool = False
+    drops_outputs: bool = False
+    lendable: frozenset[int] = frozenset()
     free: int | None = None
-
-    @property
-    def among(self) -> Surroundings:
-        return Surroundings(self.calls, self.adds or self.drops_gradients)
-
-    @property
-    def alone(self) -> Surroundings:
-        return Surroundings(drops_gradients=self.drops_gradients)
 
 
 class Planning:
-    """`expected` are the positions of the tangents that backward will get."""
+    """`expected` are the positions of the tangents that backward will get. The inputs at `ones` are full of ones."""
 
-    def __init__(self, joint: Graph, returns: Returns | None, expected: frozenset[int], options: Options) -> None:
-        self.original, self.conditions = unified(joint)
-        self.sizes, self.expected, self._options = joint.sizes, expected, replace(options, budget=None, quiet=False)
+    def __init__(
+        self, joint: Graph, returns: Returns | None, expected: frozenset[int], ones: frozenset[int], options: Options
+    ) -> None:
+        graph, self.conditions = unified(joint)
+        self.original, self.assumed = with_ones(graph, ones), (joint.sizes, expected, ones)
+        self._options = replace(options, budget=None, quiet=False)
         self._graph, self._spare = self.original, frozenset(self.original.returned)
+        self._spare_positions: frozenset[int] = frozenset()
         if returns and (cut := cut_of(self.original)):
             trained = {returns.with_tangent[position] for position in expected}
             outputs = range(returns.users.start, returns.count)
-            self._spare = frozenset(cut.args[index] for index in outputs if index not in trained)
+            self._spare_positions = frozenset(outputs).difference(trained)
+            self._spare = frozenset(cut.args[index] for index in self._spare_positions)
             self._graph = specialised(self.original, expected)
         self._planners: dict[tuple[Surroundings, bool], tuple[Graph, Planner]] = {}
 
     def plan(self, goal: Goal, around: Around, footprint: Footprint | None) -> Plan:
         """A plan with the figures of one call, in an arena if the options ask for one."""
 
+        lent = around.lendable.intersection(worth_lending(self._graph))
+        alone = Surroundings(drops_gradients=around.drops_gradients, lent=lent)
+        among = replace(alone, calls=around.calls, drops_gradients=around.adds or around.drops_gradients)
+
         def one_call(goal: Goal) -> Plan:
-            planned = self._picked(goal, around.among, footprint)
-            if around.free is not None and planned.estimate.working > around.free:
+            dropped = self.dropped(around) if not goal.limits else frozenset()  # a limit holds whatever is kept
+            planned = self._picked(goal, replace(among, dropped=dropped), footprint)
+            if around.free is not None and _surrounded(planned, among, footprint).estimate.working > around.free:
                 goal = Goal(sys.maxsize, aims=(planned.estimate.held + around.free,))
-                planned = self._picked(goal, around.among, footprint)
-            return _for_one_call(planned, around.alone, footprint, bounded=bool(goal.limits))
+                planned = self._picked(goal, among, footprint)
+            return _surrounded(planned, alone, footprint, bounded=bool(goal.limits))
 
         if not self._options.arena:
             return one_call(goal)
         budget = goal.limits[0] if goal.limits else goal.budget
         return with_arena(one_call(goal), budget, lambda lower: one_call(Goal(lower)), footprint)
+
+    def dropped(self, around: Around) -> frozenset[int]:
+        """The positions of the outputs that the caller is expected to let go of before backward."""
+        return self._spare_positions if around.drops_outputs else frozenset()
 
     def _picked(self, goal: Goal, among: Surroundings, footprint: Footprint | None) -> Plan:
         is_bounded = bool(goal.limits) and not all(target_of(value.device).is_cpu for value in self._graph.producer)
@@ -83,12 +94,12 @@ class Planning:
         return cached_plan(graph, self._options, goal, self._spare, search) if footprint else search()
 
 
-def _for_one_call(planned: Plan, alone: Surroundings, footprint: Footprint | None, *, bounded: bool) -> Plan:
-    """The search judged the graph in its surroundings. A step's ledger and its report add those by themselves."""
-    if (graph := surrounded(planned.graph, alone)) is planned.graph:
+def _surrounded(planned: Plan, around: Surroundings, footprint: Footprint | None, *, bounded: bool = False) -> Plan:
+    """The plan's figures in other surroundings. A step's ledger and its report add the job's by themselves."""
+    if (graph := surrounded(planned.graph, around)) is planned.graph:
         return planned
-    unrewritten = surrounded(planned.unrewritten, alone) if planned.rewrites else graph
-    traced = planned.traced and surrounded(planned.traced, alone)
+    unrewritten = surrounded(planned.unrewritten, around) if planned.rewrites else graph
+    traced = planned.traced and surrounded(planned.traced, around)
     estimate = Model(planned.executor, planned.sizes, footprint, bounded=bounded).estimate(graph)
     before = Model(planned.executor, planned.sizes).estimate(unrewritten) if planned.rewrites else estimate
     return replace(planned, graph=graph, estimate=estimate, unrewritten=unrewritten, before=before, traced=traced)

@@ -19,10 +19,11 @@ from lowtide.compat.unwrapping import is_wrapper
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import BudgetError, survive, warn_once
 from lowtide.execute.generated import footprint_of
-from lowtide.graph.intrinsics import cut_of
+from lowtide.graph.intrinsics import cut_of, surroundings_of
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.validate import InvalidGraphError
 from lowtide.options import Options
+from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
@@ -30,9 +31,11 @@ from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.as_written import LeanerAsWritten, or_as_written
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
+from lowtide.runtime.full_masks import are_all_ones, padding_masks
 from lowtide.runtime.held import free_bytes
 from lowtide.runtime.job import Job, trained_among
 from lowtide.runtime.joint import Callers, Joint
+from lowtide.runtime.loans import can_be_lent
 from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
 from lowtide.runtime.planning import Around, Planning
 from lowtide.runtime.recording import current_recording
@@ -75,13 +78,15 @@ class Program:
         self._has_added = False
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
+        self._ones = padding_masks(joint.graph) if options.allows("causal") and callers.calls == 1 else frozenset()
         self._latest: Sizes = {}
         self._footprint: Footprint | None = None
         self._runners: list[Runner] = []
         self._chosen: dict[Any, Runner] = {}
         self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
         self._differentiates = returns is None and any(op.origin.backward for op in joint.graph.ops)
-        self._fitting = Fitting(self, may_be_last=not has_break and self.gives_a_loss) if options.has_limit else None
+        self.may_be_last = not has_break and self.gives_a_loss
+        self._fitting = Fitting(self) if options.has_limit else None
 
     @property
     def calls(self) -> int:
@@ -105,9 +110,13 @@ class Program:
         # Plan again for the tangents that were seen, but not during a backward. There a checkpoint may be repeating
         # this forward, and it must get the tensors that the first run saved.
         if self._seen and self._seen != self._expected and not is_in_backward():
-            self._expected, self._runners, self._chosen = self._seen, [], {}
-            if self._fitting:
-                self._fitting.forget()
+            self._expected = self._seen
+            self._forget()
+        # The job's peak is that of a padded batch, so from the first on, all are planned for one. A checkpoint could
+        # repeat a call after that.
+        if self._ones and (has_saved_tensor_hooks() or not are_all_ones(inputs, self._ones)):
+            self._ones = frozenset()
+            self._forget()
         step, sizes = current_step(), self.joint.sizes(inputs)
         self._latest = sizes
         if step not in self._steps:
@@ -147,7 +156,7 @@ class Program:
         """`search` is given a function from a goal to its plan. `check` raises if a plan must not run."""
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         self._footprint = partial(footprint_of, strict=self.options.strict) if is_real else None
-        self._around = around
+        self._around = around = around._replace(lendable=self._lendable(args))
         with undisturbed():
             planning = self._planning_at(sizes)
             graph, conditions = planning.original, planning.conditions
@@ -182,6 +191,16 @@ class Program:
         before = Model(planned.executor, sizes).estimate(planned.unrewritten)
         return replace(planned, estimate=self.estimate(planned, sizes), before=before, sizes=sizes)
 
+    def in_training(self, planned: Plan, *, adds: bool) -> Plan:
+        """With the figures that the search judges by. `adds` says that the gradients go into existing ones."""
+        if planned.as_written or isinstance(planned, PlacedPlan) or not self._planning:
+            return planned
+        around, dropped = surroundings_of(planned.graph), self._planning.dropped(self._around)
+        around = replace(around, drops_gradients=adds or around.drops_gradients, dropped=dropped)
+        model = Model(planned.executor, planned.sizes, self._footprint, bounded=self.options.has_limit)
+        graph = surrounded(planned.graph, around)
+        return planned if graph is planned.graph else replace(planned, graph=graph, estimate=model.estimate(graph))
+
     def forecast(self, goal: Goal, sizes: Sizes) -> Plan:
         """The plan under another budget, for which nothing is compiled."""
         return self._planning_at(sizes).plan(goal, self._around._replace(free=None), None)
@@ -197,6 +216,18 @@ class Program:
         if not self.returns or not all(weight.grad is not None for weight in trained_among(args)):
             return False
         return sum(weight.nbytes for weight in trained_among(args)) >= policy().added_gradient_bytes
+
+    def _forget(self) -> None:
+        self._runners, self._chosen = [], {}
+        if self._fitting:
+            self._fitting.forget()
+
+    def _lendable(self, args: Sequence[Any]) -> frozenset[int]:
+        """FSDP frees a weight after forward, which a loan would undo. A subclass's parts shift the positions."""
+        is_allowed = self.returns and self.options.allows("lend_weights") and not has_saved_tensor_hooks()
+        if not is_allowed or self.callers.sharded or any(map(is_wrapper, args)):
+            return frozenset()
+        return frozenset(position for position, arg in enumerate(args) if can_be_lent(arg))
 
     def _check_shared_by_layers(self, step: Step) -> None:
         """The first layer may differ from the rest, and two kinds may alternate."""
@@ -215,7 +246,8 @@ class Program:
             # The job's peak is that of a call which adds, so from the first such call on, all are planned for it.
             may_change = not (self._has_added or is_in_backward() or has_saved_tensor_hooks())
             if may_change and self.is_worth_planning_to_add(args):
-                self._has_added, self._runners, self._chosen = True, [], {}
+                self._has_added = True
+                self._forget()
             return remembered(self._chosen, sizes, partial(self._suitable, sizes, args))
         install_patches(Need.OPTIMIZERS)
 
@@ -236,7 +268,8 @@ class Program:
         if weights:
             install_patches(Need.OPTIMIZERS)
         job = Job.of(weights)
-        goal, around = Goal(self.options.budget), Around(self.calls, self._has_added, _are_updated_in_backward(weights))
+        goal = Goal(self.options.budget)
+        around = Around(self.calls, self._has_added, _are_updated_in_backward(weights), self.may_be_last)
         if self.options.budget is None:
             inputs = sum(value.nbytes(sizes) for value in self.joint.graph.inputs)
             beside = job.beside_the_graph(adds=self._has_added) + (self.callers.held if self.calls > 1 else 0)
@@ -255,10 +288,9 @@ class Program:
     def _planning_at(self, sizes: Sizes) -> Planning:
         """Only the latest is kept, since a frontier holds every candidate's graph."""
         kept = self._planning
-        if kept is None or (kept.sizes, kept.expected) != (sizes, self._expected):
-            kept = self._planning = Planning(
-                self.joint.graph.but(sizes=sizes), self.returns, self._expected, self.options
-            )
+        if kept is None or kept.assumed != (sizes, self._expected, self._ones):
+            graph = self.joint.graph.but(sizes=sizes)
+            kept = self._planning = Planning(graph, self.returns, self._expected, self._ones, self.options)
         return kept
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lowtide.remarks import Refusal, Rewrite, collecting
 from lowtide.runtime.steps import Run, Step
@@ -19,11 +19,13 @@ class Recording:
 
     @classmethod
     def of(cls, step: Step) -> Recording:
-        return cls(list(step.runs), [step], list(step.remarks))
+        """A step of real training."""
+        return cls([replace(run, is_in_job=True) for run in step.runs], [step], list(step.remarks))
 
     def add(self, step: Step, run: Run) -> None:
         self.runs.append(run)
-        self.steps += [step] * (step not in self.steps)
+        if step not in self.steps:
+            self.steps.append(step)
 
     @property
     def refusals(self) -> list[Refusal]:

@@ -29,6 +29,7 @@ from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
 from lowtide.passes.loops.last import with_last_part_written_out, with_last_rows
 from lowtide.remarks import Refusal, note_refusal
+from lowtide.runtime.loans import reading
 from lowtide.runtime.saved import modified
 from lowtide.runtime.seldom import lean_backward
 from lowtide.search.placing import PlacedPlan
@@ -66,6 +67,7 @@ class Runner:
         self.plan, self.expected, self._original, self._options = plan, expected, original, options
         self._has_arena = has_data and isinstance(plan, PlacedPlan)
         self._backwards: dict[Any, Runnable] = {}
+        self._written = [position for position, value in enumerate(original.inputs) if value in original.written]
         cut = cut_of(original)
         if cut is None:
             self._forward, self._promised = self._runnable(plan.graph, options, is_step=True), original.outputs
@@ -104,7 +106,8 @@ class Runner:
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
-        results = self._forward_in_arena(args, sizes) if self._has_arena else list(self._forward(args, sizes))
+        with reading(args, self._written):
+            results = self._forward_in_arena(args, sizes) if self._has_arena else list(self._forward(args, sizes))
         if self.plan.rewrites:
             for index, value in enumerate(self._promised):
                 if isinstance(value, Value) and value.rank > 1:  # the code after this graph was traced for its strides

@@ -37,7 +37,10 @@ step_numbers = count()
 
 @dataclass(eq=False)
 class Run:
-    """One call of a graph. `saved` gives None unless it waits for its backward."""
+    """One call of a graph. `saved` gives None unless it waits for its backward.
+
+    `is_in_job` says that a report counts what training holds around it.
+    """
 
     program: Program
     runner: Runner
@@ -46,12 +49,30 @@ class Run:
     has_data: bool
     target: Target  # that CPU tensors stand for
     saved: Callable[[], object] = lambda: None
+    is_in_job: bool = False
+
+    @property
+    def adds(self) -> bool:
+        """Whether its gradients go into those of an earlier batch."""
+        trained = [each for each in self.inputs if each.is_weight and each.requires_grad]
+        return bool(self.program.returns and trained) and all(each.has_gradient for each in trained)
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it writes most of its weights. A forward may write a few, as an embedding with `max_norm` does."""
+        graph = self.program.joint.graph
+        inputs = zip((value for value in graph.inputs if value.dtype), self.inputs, strict=False)
+        written = [value in graph.written for value, given in inputs if given.is_weight and given.requires_grad]
+        return self.program.returns is None and 2 * sum(written) > len(written)
 
     @cached_property
     def plan(self) -> Plan:
         """With its figures for this call's sizes, and beside a graph that was never folded."""
         with undisturbed(), planning_for(self.target):
-            return self.program.resized(self.runner.plan.written_out, self.sizes)
+            return self.counted(self.program.resized(self.runner.plan.written_out, self.sizes))
+
+    def counted(self, plan: Plan) -> Plan:
+        return self.program.in_training(plan, adds=self.adds) if self.is_in_job else plan
 
     @property
     def is_leanest(self) -> bool:

@@ -25,6 +25,7 @@ class Input(NamedTuple):
     is_computed: bool  # by an earlier part of the step
     requires_grad: bool
     shard: int | None = None  # for a weight that is gathered for this graph, the bytes that the rank keeps
+    has_gradient: bool = False
 
     @property
     def lasting(self) -> int:
@@ -39,10 +40,12 @@ def inputs_in(args: Iterable[Any], *, is_first: bool, share: float | None = None
     inputs = []
     for tensor in (arg for arg in args if isinstance(arg, Tensor)):
         is_weight, is_computed = isinstance(tensor, nn.Parameter), not (is_first or tensor.is_leaf)
+        has_gradient = is_weight and tensor.grad is not None
         for storage in storages_of(tensor):
             nbytes = storage.nbytes()
             shard = int(share * nbytes) if share and is_weight else None
-            inputs.append(Input(reference(storage), nbytes, is_weight, is_computed, tensor.requires_grad, shard))
+            given = Input(reference(storage), nbytes, is_weight, is_computed, tensor.requires_grad, shard, has_gradient)
+            inputs.append(given)
     return inputs
 
 

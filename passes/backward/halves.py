@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of, is_shared_copy
+from lowtide.graph.intrinsics import Constant, cut_of, eager_reads_of, is_shared_copy, surroundings_of
 from lowtide.graph.ir import Graph, Value
 from lowtide.graph.kinds import allocates
 from lowtide.graph.simplify import escaping, without_dead_code
@@ -33,6 +33,8 @@ class Halves:
     watched_outputs: tuple[int, ...]
     # Positions in `saved` of the copies that calls can share, and of the inputs that they are copies of.
     shared: Mapping[int, int]
+    # Positions in `saved` of the inputs that backward takes on loan.
+    lent: tuple[int, ...]
 
     @cached_property
     def offloaded(self) -> dict[int, int]:
@@ -81,6 +83,7 @@ def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) 
     reads = eager_reads_of(cut)
     guarded = {graph.inputs[position]: position for position in reads.inputs} if reads else {}
     callers = {*graph.inputs, *map(graph.root, cut.operands)}.difference(guarded)
+    lent = {graph.inputs[position] for position in surroundings_of(graph).lent}
     unwatched = {*saved, *graph.written}
     return Halves(
         without_dead_code(graph.but(ops=forward, outputs=(*cut.args, *saved))),
@@ -96,4 +99,5 @@ def halves_of(graph: Graph, original: Graph, room: int, *, wants_reserve: bool) 
             if graph.root(cut.args[position]) in graph.producer
         ),
         {index: graph.inputs.index(graph.producer[value].args[0]) for index, value in shared.items()},
+        tuple(index for index in range(planned) if saved[index] in lent),
     )

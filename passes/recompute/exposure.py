@@ -1,7 +1,7 @@
 """Protects backward from changes that the caller makes to a graph's inputs and outputs after forward.
 
 Eager allows a change to any tensor that it does not save, and autograd never sees a write through `.data` or NumPy. So
-if a plan's backward reads such an *exposed* tensor, it must read a copy that forward made.
+if a plan's backward reads such an *exposed* tensor, it must read a copy that forward made, or a loan.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lowtide.graph.intrinsics import cut_of, eager_reads_of
+from lowtide.graph.intrinsics import cut_of, eager_reads_of, surroundings_of
 from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
@@ -35,7 +35,7 @@ class Exposure:
             inputs = [value for value in graph.inputs if value.dtype]
             held = {*inputs, *(graph.root(value) for value in cut.operands if value.dtype)}
             held -= {value for value in inputs if value in graph.written}
-            held -= {graph.inputs[position] for position in reads.indirect}
+            held -= {graph.inputs[position] for position in (*reads.indirect, *surroundings_of(graph).lent)}
             saved = {graph.inputs[position] for position in reads.inputs}
             saved |= {graph.root(cut.args[position]) for position in reads.outputs}
             self.unsaved = held - saved
@@ -52,6 +52,17 @@ class Exposure:
         while (op := self.graph.producer.get(chain[-1])) and op.is_view and op.name != "as_strided":
             chain.append(op.args[0])
         return min(reversed(chain), key=self.graph.nbytes)
+
+
+def worth_lending(graph: Graph) -> Iterator[int]:
+    """The positions of the large exposed inputs from which forward makes a tensor with as many elements."""
+    sources = {graph.base(x) for op in graph.ops if not op.is_view for x in op.operands if _is_as_large(op, x)}
+    exposed = Exposure(graph).unsaved & sources
+    return (at for at, value in enumerate(graph.inputs) if value in exposed and graph.nbytes(value) > _SMALL_BYTES)
+
+
+def _is_as_large(op: Op, operand: Value) -> bool:
+    return not op.origin.backward and any(value.numel == operand.numel for value in op.values)
 
 
 def copy_exposed(candidate: Candidate, context: Context) -> Iterator[Proposal]:
