@@ -157,13 +157,20 @@ def test_kept_results_and_views_come_out_of_a_compiled_stretch():
 
 
 @pytest.mark.usefixtures("uncompiled")
-def test_an_extension_sees_the_ops_before_it(monkeypatch):
-    seen = []
+@pytest.mark.parametrize("way", ["directly", "partial", "map"])
+def test_an_extension_sees_the_ops_before_it(monkeypatch, way):
+    seen, summing = [], partial(math.fsum)
     monkeypatch.setattr(math.fsum, "__module__", "an_extension")
+    extension = math.fsum
+    total = {
+        "directly": lambda numbers: extension(numbers),
+        "partial": lambda numbers: summing(numbers),
+        "map": lambda numbers: next(map(extension, [numbers])),
+    }[way]
 
     def rule(p, lr, t, state):
         p.fill_(t)
-        seen.append(math.fsum(memory[p]) / p.numel())
+        seen.append(total(memory[p]) / p.numel())
 
     def prepare(optimizer):
         (weight,) = optimizer.param_groups[0]["params"]

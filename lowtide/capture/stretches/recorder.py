@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowtide.capture.stretches.calls import Call, can_wait
+from lowtide.capture.stretches.extensions import hides_an_extension
 from lowtide.capture.stretches.programs import Programs
 from lowtide.capture.stretches.stretch import Stretch
 from lowtide.compat.autograd import current_backward
@@ -54,6 +55,7 @@ class Recorder(TorchDispatchMode):
         self._backward = current_backward()
         self._least_elements = _LEAST_SHARE * max((each.numel() for each in weights), default=0)
         self._is_exposed = False
+        self._examined: set[CodeType] = set()
 
     def call(self, step: Callable[[Any, dict[str, Any]], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._programs.begin_step()
@@ -123,6 +125,12 @@ class Recorder(TorchDispatchMode):
             if exposes_memory(function) and not self._is_exposed:
                 self._is_exposed = True
                 self._refuse(f"after {function.__name__}(), the rest of the update runs as written")
+        elif event == "call" and frame.f_code not in self._examined:
+            self._examined.add(frame.f_code)
+            if not self._is_exposed and hides_an_extension(frame):
+                sys.call_tracing(self._run_stretch, ())
+                self._is_exposed = True
+                self._refuse(f"from {frame.f_code.co_name}() on, the update runs as written: it names a C extension")
 
     def _run_stretch(self) -> None:
         if not self._stretch.statements:
