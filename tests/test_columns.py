@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
+from lowtide.policy import changed_policy
 from lowtide.search.pick import preferring
 from tests.helpers import assert_same_as_eager
 from tests.test_fx import assert_the_plan_as_fx_gives_the_drivers_results
@@ -42,7 +43,7 @@ def cancelling_batch(shape=(TOKENS,), dtype=torch.bfloat16):
 def chosen(request):
     """Have the search take this plan, which at these sizes saves too little to be chosen."""
     is_wanted = preferring(lambda setting: any(request.param in each.detail for each in setting.candidate.rewrites))
-    with is_wanted:
+    with is_wanted, changed_policy(worthwhile=0):
         yield
 
 

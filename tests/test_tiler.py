@@ -8,9 +8,10 @@ from lowtide.compat.symbolic import Scope
 from lowtide.cost.estimate import Model
 from lowtide.execute.driver import runnable
 from lowtide.graph.builder import Builder
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ir import Graph, Value, call
 from lowtide.graph.recipes import recipe_of
 from lowtide.options import Options
+from lowtide.passes.loops.additions import with_exact_additions
 from lowtide.passes.loops.batch.by_layer import BatchByLayer
 from lowtide.passes.loops.batch.region import Seeds
 from lowtide.passes.loops.emit import with_loops
@@ -117,3 +118,15 @@ def test_a_value_that_is_compared_with_its_maximum_is_not_computed_again(flipped
     first, second = phases_of(Wide(graph, [product.result], Tiling((64, 48), (0,)), narrow=200))
     assert product.result in first.stored
     assert product not in second.ops
+
+
+def test_an_accumulating_matmul_does_not_wait_past_a_reader_or_a_write():
+    total, x, y, scratch = (Value(name, (8, 8), (8, 1), torch.float32) for name in ("total", "x", "y", "scratch"))
+    made = call(aten.clone.default, y, result=scratch)
+    read = call(aten.addmm_.default, scratch, x, y, result=scratch.like())
+    factor = call(aten.neg.default, read.result, result=x.like())
+    adding = call(aten.addmm_.default, total, factor.result, y, result=total.like())
+    overwriting = call(aten.exp_.default, factor.result, result=x.like())
+    storing = call(aten.copy_.default, x, overwriting.result, result=x.like())
+    body = Graph((total, x, y), (made, read, factor, adding, overwriting, storing), ())
+    assert with_exact_additions(body, "inductor").ops == body.ops

@@ -112,16 +112,16 @@ class Frontier:
     def _final(self, points: Points, goal: Goal, exact: Model) -> tuple[Setting, Search]:
         """Compile the picked point, correct its figures, and pick again.
 
-        Compiling takes seconds, so only a byte budget goes on to another candidate for that.
+        Compiling takes seconds, so the default stays with its first candidate, and "min" tries one more.
         """
         guessed, known = dict(points), Points()
         best = self._pick(list(guessed), goal)
+        more = math.inf if goal.limits else int(goal.budget == "min")
         while best in guessed:
             search, candidate = guessed[best], best.candidate
             known |= dict.fromkeys(search.finalists(best, exact, goal.limits), search)
-            guessed = {
-                each: owner for each, owner in guessed.items() if goal.limits and each.candidate is not candidate
-            }
+            guessed = {each: owner for each, owner in guessed.items() if more and each.candidate is not candidate}
+            more -= 1
             best = self._pick([*known, *guessed], goal)
         if self._has_lost(best):
             traced = self._traced

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from lowtide.graph.intrinsics import ADD_PRODUCT, fence
-from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.ir import Graph, Intrinsic, Op, Value, call
 from lowtide.graph.kinds import CASTS, PRODUCTS, is_heavy, is_low_precision, is_widening
 from lowtide.graph.layers.ports import Pick
 from lowtide.graph.layers.runs import runs_of
@@ -38,12 +38,13 @@ def with_exact_additions(body: Graph, executor: str) -> Graph:
     body = _lowered(body, _before_rounding)
     if executor == "aten":
         return body
-    return _with_casts_repeated(_with_small_additions_together(_with_additions_fused(body)))
+    body = _with_products_delayed(_with_additions_fused(body))
+    return _with_casts_repeated(_with_small_additions_together(body))
 
 
 def with_direct_additions(body: Graph) -> Graph:
     """For a body around wide tensors, where a term may be larger than all else. None is made that need not be."""
-    return _with_products_delayed(_with_additions_fused(_lowered(body, _directly)))
+    return _with_products_delayed(_with_additions_fused(_lowered(body, _directly)), copies_last=True)
 
 
 def _lowered(body: Graph, lower: Callable[[Graph, Op], list[Op]]) -> Graph:
@@ -94,24 +95,30 @@ def _scattering_into(total: Value, scatter: Op) -> list[Op]:
     return [*ops, scatter.but(target=_ADDING_SCATTERS[scatter.target], args=args, results=(total.like(),))]
 
 
-def _with_products_delayed(body: Graph) -> Graph:
+def _with_products_delayed(body: Graph, *, copies_last: bool = False) -> Graph:
     """An accumulating matmul ends a segment. To keep segments long, it waits until the next wide result is made."""
     if not any(op.target in ADDS_PRODUCTS for op in body.ops):
         return body
-    products = {op.result for op in body.ops if op.target in PRODUCTS}
+    products = {op.result for op in body.ops if op.target in PRODUCTS and copies_last}
     ops, waiting, last = list[Op](), list[Op](), list[Op]()
     for op in body.ops:
-        if op.target in ADDS_PRODUCTS:
+        if op.target in ADDS_PRODUCTS and writes_for_the_caller(body, op) and not body.users[op.result]:
             waiting.append(op)
         elif op.target is aten.copy_.default and op.args[1] in products:
             # The copy fuses with nothing anyway. After the accumulating matmuls, it may overwrite their operand.
             last.append(op)
         else:
-            held = [body.nbytes(factor) for each in waiting for factor in each.args[1:]]
-            if held and is_heavy(op) and body.nbytes(op.result) >= max(held):
+            if waiting and _ends_the_wait(body, op, waiting):
                 ops, waiting = ops + waiting, []
             ops.append(op)
     return body.but(ops=ops + waiting + last)
+
+
+def _ends_the_wait(body: Graph, op: Op, waiting: list[Op]) -> bool:
+    if is_heavy(op) and body.nbytes(op.result) >= max(body.nbytes(x) for each in waiting for x in each.args[1:]):
+        return True
+    touched = {body.root(value) for each in waiting for value in each.operands}
+    return isinstance(op.target, Intrinsic) or not touched.isdisjoint(map(body.root, op.writes))
 
 
 def _with_additions_fused(body: Graph) -> Graph:

@@ -9,6 +9,7 @@ from golden.cases import CASES
 from golden.full_size import Head, llama_step
 from golden.stepping import eager_and_float64_results
 from lowtide.measure.compare import assert_same
+from lowtide.search.pick import preferring
 from tests.gpu.observe import EXECUTORS, SCALE, compiled, report_of
 from tests.helpers import fired
 from tools.dry_gpu import state
@@ -65,7 +66,8 @@ def test_a_head_whose_shards_cancel():
         hidden = (torch.randn(512, 64) + 3).bfloat16().requires_grad_()
         return Workload(Head(64, 600), (hidden, torch.randint(600, (512,)).sort().values))
 
-    report = assert_same_as_eager(Case("head", build), budget=500_000)
+    with preferring(lambda setting: any("second loop" in each.detail for each in setting.candidate.rewrites)):
+        report = assert_same_as_eager(Case("head", build), shard_size=48)
     assert any("second loop" in rewrite.detail for rewrite in report.rewrites)
 
 
