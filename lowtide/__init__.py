@@ -31,7 +31,7 @@ versions.warn_if_untested()
 try:
     from lowtide import moved
     from lowtide.api import apply_passes
-    from lowtide.capture import offloading, updates
+    from lowtide.capture import offloading, update_room
     from lowtide.checking import MismatchError, Verification, verify
     from lowtide.graph.ops.describe import describe_op
     from lowtide.offsets import plan_offsets
@@ -47,7 +47,7 @@ try:
 
     moved.keep_old_names()
     offloading.listen()
-    updates.listen()
+    update_room.listen()
     summary.listen()
     unmet.listen()
 except Exception as error:

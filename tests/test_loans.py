@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide.compat.copy_on_write import address_of
+from lowtide.compat.borrowing import address_of
 from lowtide.measure.meter import working_bytes
 from tests.test_parts import EXECUTORS
 

@@ -25,7 +25,7 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def after_this_backward(callback: Callable[[], object]) -> None:
+def after_this_backward(callback: Callable[[], None]) -> None:
     """It is not called if the backward fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

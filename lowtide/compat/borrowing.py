@@ -17,6 +17,24 @@ _C: Any = torch._C
 _by_address: WeakValueDictionary[tuple[torch.device, int], UntypedStorage] = WeakValueDictionary()
 
 
+def lazy_clone(tensor: Tensor) -> Tensor | None:
+    """A clone that shares `tensor`'s memory. The first of the two to be written moves to new memory.
+
+    None if that memory is not torch's to move: a file's, another process's, or one that NumPy views.
+    """
+    if not tensor.untyped_storage().resizable():
+        return None
+    try:
+        return torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return None
+
+
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr()`, which would count as a write."""
+    return _C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize
+
+
 def can_borrow(tensor: Tensor) -> bool:
     """False if somebody may have its address already, or if a write would have to copy far more than `tensor`.
 
@@ -36,9 +54,7 @@ def can_borrow(tensor: Tensor) -> bool:
 def borrow(tensor: Tensor) -> Tensor | None:
     """A tensor that must only be read. None if the allocator does not allow it, as that of pinned memory may not."""
     with as_on_a_new_thread(), torch.no_grad():
-        try:
-            lender = torch._lazy_clone(tensor)
-        except RuntimeError:
+        if (lender := lazy_clone(tensor)) is None:
             return None
         key = tensor.device, _C._data_address(lender)
         if (storage := _by_address.get(key)) is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lowtide.compat.copy_on_write import address_of
+from lowtide.compat.borrowing import address_of
 from lowtide.compat.dataless import has_data
 from lowtide.compat.unwrapping import plain_tensors_in
 from lowtide.runtime.storages import storage_of, storages_of
