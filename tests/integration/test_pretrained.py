@@ -1,4 +1,4 @@
-"""A pretrained classifier, fine-tuned on crops of a photograph with its loss outside the model."""
+"""Pretrained models: a classifier that is fine-tuned on crops of a photograph, and the demo's language model."""
 
 from functools import partial
 
@@ -7,6 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import lowtide
+from golden.checks import PEAK_TOLERANCE
+from golden.jobs import recorded_peaks
+from golden.observe import pinned_threads
+from lowtide.demo.run import SYSTEMS
+from lowtide.demo.task import load_task
+from lowtide.demo.training import MIN_STEPS, train
 from tests.integration.common import assert_trains_like_eager
 
 transformers = pytest.importorskip("transformers")
@@ -48,3 +54,9 @@ def test_resnet_50_gets_eagers_weights_statistics_and_evaluation(executor):
     build = partial(transformers.AutoModelForImageClassification.from_pretrained, "microsoft/resnet-50")
     prepare = partial(lowtide.apply_passes, executor=executor, strict=True)
     assert assert_trains_like_eager(build, fine_tune, prepare).share < 1
+
+
+def test_the_demos_peak_is_its_record():
+    with pinned_threads():
+        run = train(load_task("distilbert/distilgpt2"), SYSTEMS["lowtide"], MIN_STEPS, "cpu")
+    assert run.peak == pytest.approx(recorded_peaks()["demo"], rel=PEAK_TOLERANCE)
