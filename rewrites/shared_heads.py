@@ -15,12 +15,13 @@ from torch import Tensor
 
 from lowtide.graph.builder import Builder
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import CASTS, RESHAPES
+from lowtide.graph.kinds import CASTS, RESHAPES, is_low_precision
 from lowtide.graph.ops import Family, info
 from lowtide.graph.ops.arguments import reduced_dims
 from lowtide.graph.simplify import escaping, simplified
 from lowtide.proposals import Candidate, Context, Proposal, summary
 from lowtide.stages import register_pass
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -43,9 +44,11 @@ def shared_heads(candidate: Candidate, context: Context) -> Iterator[Proposal]:
 
 
 def _can_share(op: Op) -> bool:
-    """Of the fused kernels, only the memory-efficient one needs a key for each head."""
+    """Of the fused kernels, the memory-efficient one needs a key for each head. A CPU's rounds a 16-bit sum at each."""
     is_fused = info(op).family is Family.ATTENTION and info(op).split is not None
-    return is_fused and "efficient" not in op.name and not op.is_random and op.named["query"].rank == 4
+    if not is_fused or "efficient" in op.name or op.is_random or op.named["query"].rank != 4:
+        return False
+    return not (target_of(op.result.device).is_cpu and is_low_precision(op.named["key"]))
 
 
 def _before_copies(graph: Graph, repeated: Value) -> Value | None:
@@ -59,6 +62,8 @@ def _before_copies(graph: Graph, repeated: Value) -> Value | None:
         chain.append(op.args[0])
     copied, source = chain[-2:]
     if source.rank != 5 or source.stride[-1] != 1 or not graph.written.isdisjoint(map(graph.root, chain)):
+        return None
+    if graph.root(source) in graph.inputs:  # eager saves only the copies, so the caller may change it
         return None
     batch, heads, _, *rest = source.shape
     copies = copied.shape[_COPIES]

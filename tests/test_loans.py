@@ -1,6 +1,7 @@
 """Backward casts a weight again instead of saving autocast's copy, and still sees the weight that forward saw."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -28,9 +29,13 @@ class Mixed(nn.Module):
             return x.square().mean()
 
 
+def budget_for(model):
+    """It has no room for the casts."""
+    return int(1.4 * sum(weight.nbytes for weight in model.parameters()))
+
+
 def lean(model, executor="aten", disable=()):
-    """Under a budget that has no room for the casts."""
-    budget = int(1.4 * sum(weight.nbytes for weight in model.parameters()))
+    budget = budget_for(model)
     disable = ["defer_scale", *disable]  # or backward could run inside forward, and need nothing saved
     return lowtide.apply_passes(copy.deepcopy(model), budget=budget, executor=executor, strict=True, disable=disable)
 
@@ -122,3 +127,28 @@ def test_a_weight_that_numpy_comes_to_view_is_copied(x):
     array.fill(1)
     assert_close(gradient(loss, x), gradient(eager(x), x))
     assert model.layers[1].weight.eq(1).all()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_hook_may_change_the_weights_that_another_call_has_on_loan(x, fails):
+    eager, other = Mixed(), x.detach().flip(0).requires_grad_()
+    model = lean(eager)
+
+    def hook(_):
+        CHANGES["through data"](model)
+        if fails:
+            raise KeyError
+
+    x.register_hook(hook)
+    first, second = model(x), model(other)
+    with pytest.raises(KeyError) if fails else nullcontext():
+        first.backward()
+    assert_close(gradient(second, other), gradient(eager(other), other))
+
+
+def test_weights_from_inference_mode(x):
+    eager = Mixed()
+    with torch.inference_mode():
+        model = copy.deepcopy(eager)
+    model = lowtide.apply_passes(model, budget=budget_for(model), executor="aten", strict=True, disable="defer_scale")
+    assert_close(gradient(model(x), x), gradient(eager(x), x))

@@ -46,8 +46,9 @@ def rules(stages):
 
 
 def test_the_projects_own_rewrites_register_in_their_order():
-    assert rules(EARLY) == ["causal", "fold_gradient", "fold_broadcast", "contract", "weight_gradient", "defer_output"]
-    assert rules(LATE)[:3] == ["accumulate", "fuse_chain", "mask_runs"]
+    matmuls = ["fold_gradient", "fold_broadcast", "contract", "weight_gradient"]
+    assert rules(EARLY) == ["causal", *matmuls, "shared_heads", "defer_output"]
+    assert rules(LATE)[:4] == ["accumulate", "fuse_chain", "widen_late", "mask_runs"]
 
 
 def test_a_users_rewrite_fires_is_reported_and_can_be_disabled():

@@ -213,7 +213,11 @@ def test_replaced_state_is_freed_as_the_update_goes():
     assert working_bytes(ours.step) <= limit + 64
 
 
-def test_a_signal_waits_for_the_last_stretch():
+def test_a_signal_waits_for_the_last_stretch(request):
+    # A job in the background starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
+
     def rule(p, lr, t, state):
         signal.raise_signal(signal.SIGINT)
         p.zero_().add_(t)

@@ -15,7 +15,7 @@ from lowtide.capture.offloading import offload_if_chosen, offload_state_of
 from lowtide.capture.update import Update, plain_step, uninterrupted
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.options import Options
-from lowtide.runtime.optimizers import compiled, weights_of
+from lowtide.runtime.optimizers import weights_of
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
@@ -78,4 +78,3 @@ class CompiledStep(SchedulerAware):
         self.replaced: Callable[..., Any] | None = state["replaced"]
         self.options = Options(**state["options"])
         self._update = Update(self.options)
-        compiled.add(self.optimizer)

@@ -25,11 +25,6 @@ def current_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
-def after_this_backward(callback: Callable[[], None]) -> None:
-    """It is not called if the backward fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
 def is_differentiated_as_usual() -> bool:
     """False in a custom function's forward, a checkpoint or a transform, each of which has its own idea of backward."""
     is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

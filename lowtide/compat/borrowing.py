@@ -5,11 +5,13 @@ Whoever asks such a storage for an address to write to gets a copy, so `.data`, 
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from lowtide.compat.subclass import as_on_a_new_thread
 
@@ -63,3 +65,28 @@ def borrow(tensor: Tensor) -> Tensor | None:
             storage.lender, _by_address[key] = lender, storage
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+@contextmanager
+def only_reading(inputs: Sequence[Any], written: Collection[int]) -> Iterator[None]:
+    """Around a graph that writes only to the inputs at `written`. Its kernels must not move any that is lent."""
+    lent = _lent_among(inputs) if _by_address else {}
+    for storage in _lent_among(inputs[position] for position in written) if lent else ():
+        lent.pop(storage)
+    for storage in lent:
+        storage.lender = None
+    try:
+        yield
+    finally:
+        with as_on_a_new_thread() if lent else nullcontext():
+            for storage, tensor in lent.items():
+                clone = lazy_clone(tensor)
+                storage.lender = tensor.detach() if clone is None else clone
+
+
+def _lent_among(values: Iterable[Any]) -> dict[Any, Tensor]:
+    """By the storage that their borrowers have."""
+    tensors = (each for each in values if type(each) in (Tensor, nn.Parameter) and each.layout is torch.strided)
+    shared = (each for each in tensors if not each.is_meta and _C._is_cow_tensor(each))
+    found = {_by_address.get((each.device, _C._data_address(each))): each for each in shared}
+    return {storage: tensor for storage, tensor in found.items() if storage is not None}

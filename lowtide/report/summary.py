@@ -81,7 +81,8 @@ def line_for(report: Report, options: Options) -> str:
 def _why(report: Report, options: Options) -> str:
     if report.meets_budget:
         return f'it fits the budget of {size_text(report.budget or 0)}. For less, give a lower one or budget="min"'
-    live = max((moment.live for moment in report.after), key=sum, default=())
+    in_graphs = (moment for moment in report.after if moment.run < len(report.plans))
+    live = max((moment.live for moment in in_graphs), key=sum, default=())
     if (fixed := sum(n for kind, n in zip(KINDS, live, strict=False) if kind in _COUNTED)) > _FIXED * sum(live):
         cure = 'Give apply_passes the whole step, with the update in it, or try offload="optimizer"'
         return f"{size_text(fixed)} of it are weights, gradients, state and inputs. {cure}"

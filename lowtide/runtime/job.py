@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
-from lowtide.runtime.optimizers import compiled, existing, is_offloaded_state, offloaded, weights_of
+from lowtide.compat.optimizers import SchedulerAware
+from lowtide.runtime.optimizers import existing, is_offloaded_state, offloaded, weights_of
 from lowtide.runtime.storages import storages_in
 
 # Adam has two of a weight's size at a time.
@@ -54,7 +55,8 @@ def temporary_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
     """An update outside the compiled code has no plan, so its temporaries can only be guessed."""
     settings = optimizer.defaults
     is_in_place = type(optimizer) is SGD and not any(map(settings.get, ("weight_decay", "nesterov", "maximize")))
-    if is_in_place or settings.get("fused") or optimizer in compiled:
+    is_compiled = isinstance(vars(optimizer).get("step"), SchedulerAware)
+    if is_in_place or is_compiled or settings.get("fused"):
         return 0
     sizes, foreach = storages_in(weights).values(), settings.get("foreach", False)
     takes_all_at_once = foreach or (foreach is None and not weights[0].is_cpu)

@@ -18,7 +18,6 @@ from lowtide.patching import Need, declare, wrapping
 
 # One that has never stepped may hold state all the same, from a checkpoint.
 existing: WeakSet[Optimizer] = WeakSet()
-compiled: WeakSet[Optimizer] = WeakSet()
 offloaded: WeakSet[Optimizer] = WeakSet()
 # How often each has stepped.
 stepped: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()

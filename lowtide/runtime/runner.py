@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.compat.borrowing import only_reading
 from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Model
 from lowtide.errors import warn_once
@@ -29,7 +30,6 @@ from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
 from lowtide.passes.loops.last import with_last_part_written_out, with_last_rows
 from lowtide.remarks import Refusal, note_refusal
-from lowtide.runtime.loans import reading
 from lowtide.runtime.saved import modified
 from lowtide.runtime.seldom import lean_backward
 from lowtide.search.placing import PlacedPlan
@@ -106,7 +106,7 @@ class Runner:
 
     def forward(self, args: list[Any], sizes: Sizes) -> list[Any]:
         """The graph's outputs, and after them what is saved for backward."""
-        with reading(args, self._written):
+        with only_reading(args, self._written):
             results = self._forward_in_arena(args, sizes) if self._has_arena else list(self._forward(args, sizes))
         if self.plan.rewrites:
             for index, value in enumerate(self._promised):

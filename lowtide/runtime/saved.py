@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.compat.autograd import (
-    graph_is_kept,
     has_saved_tensor_hooks,
     release_saved_tensors,
     version_of,
@@ -22,7 +21,7 @@ from lowtide.compat.unwrapping import is_wrapper
 from lowtide.execute.host import finish_transfers
 from lowtide.graph.transfers import device_of, starts_in
 from lowtide.passes.backward.halves import Halves
-from lowtide.runtime.loans import Loan, set_aside_for_backward
+from lowtide.runtime.loans import loan_of
 
 
 class Saved:
@@ -40,9 +39,8 @@ class Saved:
         self._borrowed: list[tuple[Tensor, int]] = []
         for index in (index for index in halves.borrowed if _is_plain(values[index])):
             values[index] = self._borrow(values[index])
-        self._loans = {index: Loan(values[index]) for index in halves.lent if has_data(values[index])}
-        for index in self._loans:
-            values[index] = None
+        for index in halves.lent:
+            values[index] = loan_of(values[index])
         watched = [*(args[index] for index in halves.watched_inputs), *(outputs[i] for i in halves.watched_outputs)]
         watched = [each for each in watched if isinstance(each, Tensor)]  # backward also reads sizes
         watchers = [watcher_of(tensor) for tensor in watched if _is_plain(tensor)]
@@ -61,13 +59,6 @@ class Saved:
         for tensor, version in (*((each(), version) for each, version in self._on_demand), *self._wrappers):
             if tensor is not None and version_of(tensor) != version:
                 raise modified(f"a tensor of shape {list(tensor.shape)}")
-        set_aside_for_backward(self._loans.values(), values)
-        for index, loan in self._loans.items():
-            values[index] = loan.value
-            if values[index] is None:
-                raise modified("a weight that autocast or the like had copied")
-        if not graph_is_kept():
-            self._loans.clear()
         release_saved_tensors(ctx)
         return values
 
