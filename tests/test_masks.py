@@ -11,7 +11,6 @@ import lowtide
 from tests.batched import Decoder, text
 from tests.helpers import assert_same_as_eager, fired
 from tests.test_parts import EXECUTORS, peak_of
-from tools.fuzz.forcing import forcing_mask_runs
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -112,8 +111,7 @@ def padded(length):
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("depth", [2, 6])
 def test_a_padded_mask_is_made_in_runs(executor, depth):
-    with forcing_mask_runs():
-        report = assert_same_as_eager(Decoder(depth), *padded(1000), budget="min", executor=executor)
+    report = assert_same_as_eager(Decoder(depth), *padded(1000), budget="6MiB", executor=executor)
     assert "mask_runs" in fired(report)
 
 

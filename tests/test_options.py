@@ -29,9 +29,9 @@ def network():
     return nn.Sequential(nn.Linear(128, 128, bias=False), nn.Tanh())
 
 
-class Branching(nn.Module):
+class Selecting(nn.Module):
     def forward(self, x):
-        return x.sin() if bool(x.sum() > 0) else x
+        return x[x > 0].sin()
 
 
 def train(call, optimizer, steps=2):
@@ -193,7 +193,7 @@ def test_another_backend_around_compiled_code_is_named(inner):
 
 
 def test_a_script_that_cannot_be_traced_says_so():
-    script = torch.jit.script(Branching())
+    script = torch.jit.script(Selecting())
     with pytest.warns(lowtide.LowtideWarning, match="runs unrewritten"):
         lowtide.apply_passes(script, **ATEN)(X)
     with pytest.raises(lowtide.BudgetError, match="cannot be kept"):

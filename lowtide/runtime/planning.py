@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -29,14 +30,14 @@ class Around(NamedTuple):
 
     `adds` says that its weights have gradients already, and `drops_gradients` that hooks free the new ones. With
     `drops_outputs`, the caller is expected to keep only the outputs that get a gradient, as trainers do. The inputs at
-    `lendable` can be taken on loan. A plan that works in over `free` bytes gives way to the fastest that does not.
+    `lent` may be taken on loan. A plan that works in over `free` bytes gives way to the fastest that does not.
     """
 
     calls: int = 1
     adds: bool = False
     drops_gradients: bool = False
     drops_outputs: bool = False
-    lendable: frozenset[int] = frozenset()
+    lent: frozenset[int] = frozenset()
     free: int | None = None
 
 
@@ -62,8 +63,7 @@ class Planning:
     def plan(self, goal: Goal, around: Around, footprint: Footprint | None) -> Plan:
         """A plan with the figures of one call, in an arena if the options ask for one."""
 
-        lent = around.lendable.intersection(worth_lending(self._graph))
-        alone = Surroundings(drops_gradients=around.drops_gradients, lent=lent)
+        alone = Surroundings(drops_gradients=around.drops_gradients, lent=around.lent)
         among = replace(alone, calls=around.calls, drops_gradients=around.adds or around.drops_gradients)
 
         def one_call(goal: Goal) -> Plan:
@@ -78,6 +78,10 @@ class Planning:
             return one_call(goal)
         budget = goal.limits[0] if goal.limits else goal.budget
         return with_arena(one_call(goal), budget, lambda lower: one_call(Goal(lower)), footprint)
+
+    @property
+    def worth_lending(self) -> Iterator[int]:
+        return worth_lending(self._graph)
 
     def dropped(self, around: Around) -> frozenset[int]:
         """The positions of the outputs that the caller is expected to let go of before backward."""

@@ -156,9 +156,9 @@ class Program:
         """`search` is given a function from a goal to its plan. `check` raises if a plan must not run."""
         is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
         self._footprint = partial(footprint_of, strict=self.options.strict) if is_real else None
-        self._around = around = around._replace(lendable=self._lendable(args))
         with undisturbed():
             planning = self._planning_at(sizes)
+            self._around = around = around._replace(lent=self._lendable(planning, args))
             graph, conditions = planning.original, planning.conditions
             planned = search(lambda goal: planning.plan(goal, around, self._footprint))
             if is_real and not any(map(is_wrapper, args)):
@@ -222,12 +222,12 @@ class Program:
         if self._fitting:
             self._fitting.forget()
 
-    def _lendable(self, args: Sequence[Any]) -> frozenset[int]:
+    def _lendable(self, planning: Planning, args: Sequence[Any]) -> frozenset[int]:
         """FSDP frees a weight after forward, which a loan would undo. A subclass's parts shift the positions."""
         is_allowed = self.returns and self.options.allows("lend_weights") and not has_saved_tensor_hooks()
         if not is_allowed or self.callers.sharded or any(map(is_wrapper, args)):
             return frozenset()
-        return frozenset(position for position, arg in enumerate(args) if can_be_lent(arg))
+        return frozenset(position for position in planning.worth_lending if can_be_lent(args[position]))
 
     def _check_shared_by_layers(self, step: Step) -> None:
         """The first layer may differ from the rest, and two kinds may alternate."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ def _call_method(call: Any, tensor: Any, tx: Any, name: str, args: Arguments, kw
 def _operator_call(tx: Any, function: Any, args: Arguments, kwargs: Keywords) -> VariableTracker | None:
     name = function.__name__ if inspect.isbuiltin(function) else ""
     if not name or vars(torch).get(name) is not function:
-        return traced_arithmetic(tx, function, args, kwargs)
+        return traced_arithmetic(tx, function, args, kwargs) if vars(math).get(name) is function else None
     if name.startswith(_FOREACH):
         return _unrolled(tx, name.removeprefix(_FOREACH), args, kwargs)
     return _scaled_call(tx, name, args, kwargs)
