@@ -36,7 +36,7 @@ def budget_for(model):
 
 def lean(model, executor="aten", disable=()):
     budget = budget_for(model)
-    disable = ["defer_scale", *disable]  # or backward could run inside forward, and need nothing saved
+    disable = ["parts", "shard", *disable]  # in a loop, backward could run inside forward, and need nothing saved
     return lowtide.apply_passes(copy.deepcopy(model), budget=budget, executor=executor, strict=True, disable=disable)
 
 
@@ -150,5 +150,16 @@ def test_weights_from_inference_mode(x):
     eager = Mixed()
     with torch.inference_mode():
         model = copy.deepcopy(eager)
-    model = lowtide.apply_passes(model, budget=budget_for(model), executor="aten", strict=True, disable="defer_scale")
+    model = lowtide.apply_passes(
+        model, budget=budget_for(model), executor="aten", strict=True, disable=["parts", "shard"]
+    )
     assert_close(gradient(model(x), x), gradient(eager(x), x))
+
+
+def test_after_a_loan_the_storage_is_an_ordinary_one(x):
+    model = lean(Mixed())
+    gradient(model(x), x)
+    for weight in model.parameters():
+        weight.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(weight.nbytes)
+        assert weight.fill_(1).eq(1).all()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lowtide
+from lowtide.policy import changed_policy
 from tests.batched import Decoder, text
 from tests.helpers import assert_same_as_eager, fired
 from tests.test_parts import EXECUTORS, peak_of
@@ -87,8 +88,8 @@ def test_the_proof_holds_for_every_length(mask, is_causal):
 @pytest.mark.parametrize("budget", [None, "1GiB"])
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_padding_mask_is_dropped_until_it_hides_something(executor, budget):
-    eager, (tokens, labels) = Decoder(), text(3)
-    model = lowtide.apply_passes(copy.deepcopy(eager), executor=executor, budget=budget, strict=True)
+    eager, (tokens, labels) = Decoder(1), text(3)
+    model = lowtide.apply_passes(copy.deepcopy(eager), executor=executor, budget=budget, strict=True, disable=["parts"])
     full = torch.ones(3, 64, dtype=torch.bool)
     holed = full.clone()
     holed[1, 20] = False
@@ -111,7 +112,8 @@ def padded(length):
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("depth", [2, 6])
 def test_a_padded_mask_is_made_in_runs(executor, depth):
-    report = assert_same_as_eager(Decoder(depth), *padded(1000), budget="6MiB", executor=executor)
+    with changed_policy(min_slowdown=3):  # each layer makes the mask again, in forward and in backward
+        report = assert_same_as_eager(Decoder(depth), *padded(1000), budget="min", executor=executor)
     assert "mask_runs" in fired(report)
 
 

@@ -5,6 +5,7 @@ Whoever asks such a storage for an address to write to gets a copy, so `.data`, 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -53,6 +54,27 @@ def can_borrow(tensor: Tensor) -> bool:
     return (holders, tensor._use_count(), base._use_count()) == (2, 1, 2)  # type: ignore[attr-defined]
 
 
+class _Lender:
+    """Owns borrowed memory. At its end the original is an ordinary storage again, since `resize_` breaks any other."""
+
+    def __init__(self, original: Tensor, clone: Tensor | None) -> None:
+        self._original = weakref.ref(original.untyped_storage())
+        self._owner: Tensor | None = original.detach() if clone is None else clone
+        self._address = _C._data_address(original)
+
+    @torch.compiler.disable
+    def __del__(self) -> None:
+        self._owner = None
+        if (storage := self._original()) is not None and _is_unmoved(storage, self._address):
+            storage.data_ptr()
+
+
+def _is_unmoved(storage: UntypedStorage, address: int) -> bool:
+    """One that has moved may be on loan again, at its new address."""
+    with as_on_a_new_thread():
+        return _C._data_address(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)) == address
+
+
 def borrow(tensor: Tensor) -> Tensor | None:
     """A tensor that must only be read. None if the allocator does not allow it, as that of pinned memory may not."""
     with as_on_a_new_thread(), torch.no_grad():
@@ -62,7 +84,7 @@ def borrow(tensor: Tensor) -> Tensor | None:
         if (storage := _by_address.get(key)) is None:
             # Generated kernels ask for a writable address even to read, so they get a storage that cannot tell.
             storage = _C._construct_storage_from_data_pointer(key[1], key[0], lender.untyped_storage().nbytes())
-            storage.lender, _by_address[key] = lender, storage
+            storage.lender, _by_address[key] = _Lender(tensor, lender), storage
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
 
@@ -80,8 +102,7 @@ def only_reading(inputs: Sequence[Any], written: Collection[int]) -> Iterator[No
     finally:
         with as_on_a_new_thread() if lent else nullcontext():
             for storage, tensor in lent.items():
-                clone = lazy_clone(tensor)
-                storage.lender = tensor.detach() if clone is None else clone
+                storage.lender = _Lender(tensor, lazy_clone(tensor))
 
 
 def _lent_among(values: Iterable[Any]) -> dict[Any, Tensor]:

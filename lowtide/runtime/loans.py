@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowtide.compat.borrowing import borrow, lazy_clone
+from lowtide.compat.borrowing import borrow
 from lowtide.compat.dataless import has_data
 
 
@@ -18,7 +18,7 @@ def can_be_lent(weight: Any) -> bool:
     """A clone keeps the whole storage, so the weight must be all of it."""
     if type(weight) is not nn.Parameter or weight.is_sparse or weight.untyped_storage().nbytes() != weight.nbytes:
         return False
-    return not has_data(weight) or lazy_clone(weight) is not None
+    return not has_data(weight) or borrow(weight) is not None
 
 
 def loan_of(weight: Tensor) -> Tensor:

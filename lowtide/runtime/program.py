@@ -223,9 +223,9 @@ class Program:
             self._fitting.forget()
 
     def _lendable(self, planning: Planning, args: Sequence[Any]) -> frozenset[int]:
-        """FSDP frees a weight after forward, which a loan would undo. A subclass's parts shift the positions."""
+        """FSDP, or a hook between layers, may free a weight after forward. A subclass's parts shift the positions."""
         is_allowed = self.returns and self.options.allows("lend_weights") and not has_saved_tensor_hooks()
-        if not is_allowed or self.callers.sharded or any(map(is_wrapper, args)):
+        if not is_allowed or self.callers.sharded or self.callers.calls > 1 or any(map(is_wrapper, args)):
             return frozenset()
         return frozenset(position for position in planning.worth_lending if can_be_lent(args[position]))
 
