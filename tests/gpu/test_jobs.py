@@ -16,6 +16,7 @@ def test_a_jobs_peak_is_its_record(name, budget):
         pytest.skip("the plans, and so the records, are those of an H100 or an H200")
     before, job = torch.cuda.memory_allocated(), JOBS[name]
     model = lowtide.apply_passes(job.model(), budget=None if budget == "default" else budget, quiet=True)
-    peak = job.train(model)[0] - before
+    most, _step = job.train(model)  # which keeps the trainer's optimizer alive for the report
+    peak = most - before
     assert peak == pytest.approx(recorded_peaks()[f"{name}:{budget}"], rel=PEAK_TOLERANCE)
     assert lowtide.explain(model).peak_after == pytest.approx(peak, rel=0.03)

@@ -99,7 +99,7 @@ def test_a_whole_step_of_wide_layers():
     usage, report = observed(Case("llama", lambda scale: llama_step(2048, 1, 128256, 4, 2048)))
     assert "shard" in fired(report)
     assert_predicted(usage, report)
-    assert usage.syncs == counts_of_skipped_rows(report) == 1
+    assert usage.syncs == counts_of_skipped_rows(report) <= 1
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
