@@ -55,3 +55,13 @@ def cudnn_if_real():
     """The stand-in's cuDNN has no recurrent layers, and its batch norm gives no values."""
     with torch.backends.cudnn.flags(enabled=not state.is_active()):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_printing_of_stale_memory(monkeypatch):
+    """torch 2.11's guards print weights. That loops over a count from the device, which is arbitrary here."""
+    if state.is_active() and not state.computes_values():
+        usual = torch._tensor_str._tensor_str
+        monkeypatch.setattr(
+            torch._tensor_str, "_tensor_str", lambda x, indent: "..." if x.is_cuda else usual(x, indent)
+        )
