@@ -60,7 +60,8 @@ def test_an_encoder_without_a_mask_gets_a_fused_attention_kernel():
     [
         pytest.param("head_8b", None, 1700, marks=pytest.mark.brief),
         ("head_8b", "min", 1300),
-        ("distillation_1b", None, 1290),
+        ("distillation_1b", None, 1560),
+        ("distillation_1b", "min", 1290),
         ("contrastive_32k", None, 600),
         ("llama_1b_step", None, 8000),
         ("llama_1b_step", "min", 3600),
