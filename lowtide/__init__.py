@@ -33,7 +33,7 @@ try:
     from lowtide.api import apply_passes
     from lowtide.capture import offloading, update_room
     from lowtide.checking import MismatchError, Verification, verify
-    from lowtide.graph.ops.describe import describe_op
+    from lowtide.describing import describe_op
     from lowtide.offsets import plan_offsets
     from lowtide.patching import remove_patches
     from lowtide.report import summary, unmet

@@ -41,7 +41,11 @@ _installed: dict[Need, ExitStack] = {}
 
 
 def declare(name: str, applied: Callable[[], AbstractContextManager[Any]], need: Need = Need.COMPILING) -> None:
-    PATCHES.append(Patch(name, need, applied))
+    """A patch that an integration declares later is installed at once, if the others for its need are."""
+    with process_lock:
+        PATCHES.append(Patch(name, need, applied))
+        if need in _installed:
+            _installed[need].enter_context(applied())
 
 
 def declare_wrapper(

@@ -19,6 +19,7 @@ from lowtide.capture.executors import runnable_here
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.heads import compile_before_head
 from lowtide.capture.joint import read_joint
+from lowtide.capture.layers.tracing import traced_by_layers
 from lowtide.capture.offloading import choose_among
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.preconditions import unmark_bodies, with_preconditions
@@ -116,7 +117,7 @@ class Backend:
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     prepared = Prepared(module, inputs)
-    trace = cached_trace(prepared, options.executor, partial(_trace, prepared, options.executor == "inductor"))
+    trace = cached_trace(prepared, options, partial(_trace, prepared, options))
     convention, graph, returns = trace.convention, trace.joint.graph, trace.convention.graph_returns
     refusals = [*(breaks := _graph_breaks(module)), *attached_refusals(module.graph)]
     callers, in_eager = callers_of_next_graph(), InEager(module, prepared.lifted)
@@ -137,14 +138,16 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     return torch.compiler.disable(run)
 
 
-def _trace(prepared: Prepared, generates: bool) -> Trace:
+def _trace(prepared: Prepared, options: Options) -> Trace:
+    generates = options.executor == "inductor"
+    trace = traced_by_layers if options.allows("trace_once") else Prepared.traced_jointly
     decompositions = with_preconditions((_for_generated_code() if generates else reduced_losses()) | DECOMPOSITIONS)
     number_checkpoints(prepared.module)
     with (
         numbering_backward_ops(prepared.module),
         drawing_in_eagers_layout(),
         checking_one_hot(),
-        prepared.traced_jointly(decompositions) as traced,
+        trace(prepared, decompositions) as traced,
     ):
         module, convention = traced.module, traced.convention
         if traced.obstacle:

@@ -24,6 +24,7 @@ from lowtide.compat.dynamo import (
 )
 from lowtide.errors import survive
 from lowtide.lazy.criteria import Criterion, not_following
+from lowtide.libraries import load_integrations
 from lowtide.options import Options
 from lowtide.remarks import Refusal
 
@@ -57,6 +58,7 @@ def supervised(
             if stance := stance_that_avoids_the_backend():
                 fallbacks.under_stance(stance)
         fallbacks.check_skipped()
+        load_integrations(strict=options.strict)
         try:
             with tracing_backward(fallbacks), not_following():
                 result = compiled(*args, **kwargs)

@@ -17,12 +17,13 @@ from torch import nn
 from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.light_calls import why_light
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
+from lowtide.capture.padding import expect_other_lengths
 from lowtide.capture.patches import is_in_our_call
 from lowtide.capture.patches.copies import BoundToModule, adopted_caller, shares_hooks
 from lowtide.capture.patches.lapses import note_foreign_caller
-from lowtide.capture.repeated_hooks import without_repeated_hooks
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
 from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
+from lowtide.libraries import adapted
 from lowtide.options import Options
 from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
@@ -106,9 +107,10 @@ class CompiledForward(BoundToModule):
             note_refusal(why)
             with running_eagerly():
                 return self._original()(*args, **kwargs)
-        compiled = self._compile()
-        with without_repeated_hooks(self.module):
-            return compiled(*args, **kwargs)
+        if not self._compiled and self.options.allows("padded_lengths"):
+            expect_other_lengths(args, kwargs)
+        with adapted(self.module, strict=self.options.strict):
+            return self._compile()(*args, **kwargs)
 
     def _why_initializing(self) -> Refusal | None:
         """Dynamo would draw a lazy layer's weights while it traces, ahead of any dropout before that layer."""

@@ -15,12 +15,13 @@ from lowtide.cache.keys import UncacheableError, require_versioned
 from lowtide.cache.store import Entry, tolerating
 from lowtide.capture.stand_ins import scaled
 from lowtide.compat.aot import Convention, Prepared
-from lowtide.compat.caches import has_checkpoint_policy, is_checkpoint, require_torchs_function
+from lowtide.compat.caches import checkpoint_policy_of, is_checkpoint, require_torchs_function
 from lowtide.compat.dataless import has_data, is_overriding_kernels
 from lowtide.compat.dynamo_graphs import storage_of
 from lowtide.compat.guards import Guards
 from lowtide.compat.symbolic import SYMBOLIC_NUMBERS, expression_of
 from lowtide.graph.ir import leaves
+from lowtide.options import Options
 from lowtide.origins import origin_of
 from lowtide.runtime.joint import Joint
 
@@ -31,9 +32,9 @@ class Trace:
     convention: Convention
 
 
-def cached_trace(prepared: Prepared, executor: str, trace: Callable[[], Trace]) -> Trace:
+def cached_trace(prepared: Prepared, options: Options, trace: Callable[[], Trace]) -> Trace:
     """What `trace()` gave for an equal graph, or else what it gives now."""
-    index = Entry.of("trace", lambda: _description(prepared, executor))
+    index = Entry.of("trace", lambda: (*_description(prepared, options.executor), options.allows("trace_once")))
     if index.key is None:
         return trace()
     guards = Guards(prepared.fakes, prepared.shape_env)
@@ -72,7 +73,7 @@ def _description(prepared: Prepared, executor: str) -> tuple[Any, ...]:
 def _calls(module: Any, lifted: Sequence[Tensor]) -> list[Any]:
     if not isinstance(module, fx.GraphModule):
         raise UncacheableError(f"it calls a {type(module).__name__}")
-    if has_checkpoint_policy(module):
+    if checkpoint_policy_of(module):
         raise UncacheableError("it has a selective checkpoint")
     numbers = {node: _Node((number,)) for number, node in enumerate(module.graph.nodes)}
     calls = []

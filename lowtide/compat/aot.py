@@ -124,7 +124,7 @@ class Prepared:
         self.module, self.inputs = module, inputs
         prepared: Any = prepare_aot_module_simplified(module, inputs, None, {}, True, **_PREPARE)
         self._function, self.lifted, _, _, self.fakes, self._descriptions, self._config = prepared[:7]
-        self._fake_mode, self.shape_env = prepared[7:9]
+        self.fake_mode, self.shape_env = prepared[7:9]
 
     @property
     def frozen(self) -> list[int]:
@@ -134,7 +134,7 @@ class Prepared:
 
     @contextmanager
     def traced_jointly(self, decompositions: Mapping[Any, Any]) -> Iterator[Traced]:
-        function, fakes, mode = self._function, self.fakes, self._fake_mode
+        function, fakes, mode = self._function, self.fakes, self.fake_mode
         config = replace(self._config, decompositions=dict(decompositions))
         with ExitStack() as stack:
             stack.enter_context(inductor_settings())  # or dead code elimination drops unused draws

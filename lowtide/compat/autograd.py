@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from graphlib import TopologicalSorter
 from typing import Any
@@ -181,3 +182,13 @@ def _names_of_saved(kind: Any) -> list[str]:
 
 def without_autocast() -> Any:
     return torch._C._DisableAutocast()
+
+
+@contextmanager
+def with_autograd_kernels() -> Iterator[None]:
+    """The kernel of a custom op runs below autograd. In here, its own calls are recorded again."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield

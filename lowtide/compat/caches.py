@@ -86,9 +86,9 @@ def is_checkpoint(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
 
-def has_checkpoint_policy(module: fx.GraphModule) -> bool:
-    """Whether this is the body of a selective checkpoint, whose policy is the user's Python."""
-    return "_checkpoint_context_fn" in module.meta
+def checkpoint_policy_of(module: fx.GraphModule) -> Any:
+    """The user's Python that says what to save, if this is the body of a selective checkpoint."""
+    return module.meta.get("_checkpoint_context_fn")
 
 
 @cache

@@ -25,6 +25,11 @@ def has_data(tensor: Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
+def is_plain_fake(value: Any) -> bool:
+    """Whether it stands for a strided tensor that is no subclass."""
+    return type(value) is FakeTensor and value.layout is torch.strided
+
+
 @contextmanager
 def in_mode_of(tensors: Sequence[Any]) -> Iterator[None]:
     """New tensors are fake if these are."""

@@ -64,6 +64,11 @@ def leave_frame_alone(function: Callable[..., Any]) -> None:
     eval_frame.skip_code(function.__code__)
 
 
+def expect_to_change(tensor: torch.Tensor, dim: int) -> None:
+    """The next graph that takes `tensor` is compiled for any size of `dim`, if the code allows it."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
 def is_traced_by_another_tool() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_exporting() or is_fx_symbolic_tracing()
 

@@ -49,6 +49,11 @@ def has_transform(module: GraphModule) -> bool:
     return any(name.endswith(("_increment_nesting", "_enter_dual_level")) for name in names)
 
 
+def example_of(node: Node) -> Any:
+    """The fake tensor or symbolic number that Dynamo traced it with, if any."""
+    return node.meta.get("example_value")
+
+
 def storage_of(tensor: Tensor) -> int:
     """Equal for tensors, real or fake, that share their memory."""
     return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)

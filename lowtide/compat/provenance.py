@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -51,7 +51,15 @@ def number_checkpoints(module: fx.GraphModule) -> None:
                     pending.append(_body(part, node))
 
 
-def checkpoint_of(node: fx.Node) -> int | None:
+def in_another_call(meta: dict[str, Any], call: int) -> dict[str, Any]:
+    """The notes for a copy of a traced op. Its checkpoint and its autograd node are not the original's."""
+    notes, custom = {key: value for key, value in meta.items() if key != "seq_nr"}, meta.get("custom") or {}
+    if (number := custom.get(_IN_CHECKPOINT, meta.get("ac_graph_id"))) is not None:
+        notes["custom"] = {**custom, _IN_CHECKPOINT: (call, number)}
+    return notes
+
+
+def checkpoint_of(node: fx.Node) -> Hashable | None:
     """The number of the checkpoint that repeats a traced op. None if there is none, or if its policy saves the op."""
     if node.meta.get("recompute", CheckpointPolicy.PREFER_RECOMPUTE) not in _REPEATED:
         return None

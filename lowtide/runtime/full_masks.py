@@ -28,10 +28,10 @@ def padding_masks(graph: Graph) -> frozenset[int]:
 
 
 def are_all_ones(inputs: Sequence[Any], positions: Collection[int]) -> bool:
-    return all(_can_be_read(inputs[at]) and bool(inputs[at].cpu().eq(1).all()) for at in positions)
+    return all(can_be_read(inputs[at]) and bool(inputs[at].cpu().eq(1).all()) for at in positions)
 
 
-def _can_be_read(mask: Tensor) -> bool:
+def can_be_read(mask: Tensor) -> bool:
     return has_data(mask) and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
 
 

@@ -41,6 +41,10 @@ def defer(tx: Any, function: Callable[..., object], arguments: Arguments) -> Non
     notes(tx.output, _Calls).pending.append(TupleVariable([held(tx, function), *arguments]))
 
 
+def count_deferred(output: Any) -> int:
+    return len(notes(output, _Calls).pending)
+
+
 @intercepts(OutputGraph, "compile_subgraph", Reach.BACKWARD)
 def _with_deferred_calls(finish: Any, output: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     if pending := notes(output, _Calls).pending:

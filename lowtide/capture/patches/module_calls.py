@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
 from lowtide.capture.patches.copies import adopt_if_cloned
 from lowtide.capture.patches.intercept import Arguments, Reach, intercepts, python_function, python_object
+from lowtide.capture.patches.layers.calls import call_layer
 
 _GLOBAL_HOOKS = (
     "_global_forward_pre_hooks",
@@ -29,7 +31,7 @@ def _call_module(call: Any, module: Any, tx: Any, *args: Any, **kwargs: Any) -> 
     for name in _GLOBAL_HOOKS:
         hooks = AttrSource(tx.import_source("torch.nn.modules.module"), name)
         install_guard(hooks.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-    return call(module, tx, *args, **kwargs)
+    return call_layer(partial(call, module, tx, *args, **kwargs), module, tx, (args, kwargs))
 
 
 @intercepts(InstructionTranslatorBase, "inline_user_function_return", Reach.BACKWARD)

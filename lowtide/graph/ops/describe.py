@@ -1,4 +1,4 @@
-"""`lowtide.describe_op`: a user's entry in the op table."""
+"""A custom op's entry in the op table. `lowtide.describe_op` explains the keywords."""
 
 from __future__ import annotations
 
@@ -32,30 +32,12 @@ def describe_op(
     flops: Amount | None = None,
     scratch: Amount | None = None,
 ) -> None:
-    """Tell lowtide what a custom op does, so that it can be recomputed and sharded. docs/extending.md has examples.
-
-    Args:
-        op: What `torch.library.custom_op` returned, or an entry of `torch.ops`.
-        pure: Its results depend only on its arguments, and it has no effect: it may be repeated, moved or dropped.
-        split: Which dimensions of its tensors correspond, as in an einsum. `_` is a dimension that must stay whole.
-        sums: The labels of `split` that a result lacks because it is a plain sum over them.
-        linear: The arguments that it is linear in, each by itself. A tuple of names is linear together.
-        flops: Its arithmetic, if that and not memory traffic sets its time.
-        scratch: The bytes that it takes while it runs, besides its results.
-
-    `flops` and `scratch` are numbers, or functions of the op's arguments, in which tensors have shapes but no data.
-    """
     target = overload_of(op)
     if target is None:
-        raise TypeError(f"describe_op takes a custom op, or one overload of it such as op.default, not {op!r}")
+        raise TypeError(f"describe_op takes a custom op, one overload such as op.default, or a Function, not {op!r}")
     try:
+        check_promises(pure, split, sums, linear)
         _check_schema(target, pure)
-        if not pure and (split is not None or linear):
-            raise ValueError("split and linear need pure=True")
-        if not isinstance(split, (str, type(None))) or not isinstance(sums, str):
-            raise TypeError('split and sums are strings, such as split="mk, kn -> mn", sums="k"')
-        if sums and split is None:
-            raise ValueError("sums needs split")
         record = OpInfo(
             Kind.OPAQUE if flops is None else Kind.HEAVY,
             pure=pure,
@@ -72,10 +54,19 @@ def describe_op(
     registrations.note(f"op {target}", definition)
 
 
-def _check_schema(target: OpOverload, pure: bool) -> None:
-    schema = schema_of(target)
+def check_promises(pure: bool, split: str | None, sums: str, linear: Any) -> None:
     if not isinstance(pure, bool):
         raise TypeError(f"pure is True or False, not {pure!r}")
+    if not pure and (split is not None or linear):
+        raise ValueError("split and linear need pure=True")
+    if not isinstance(split, (str, type(None))) or not isinstance(sums, str):
+        raise TypeError('split and sums are strings, such as split="mk, kn -> mn", sums="k"')
+    if sums and split is None:
+        raise ValueError("sums needs split")
+
+
+def _check_schema(target: OpOverload, pure: bool) -> None:
+    schema = schema_of(target)
     if target.namespace in OWN_NAMESPACES:
         raise ValueError("it is not a custom op")
     if any(each.alias_info for each in (*schema.arguments, *schema.returns)):

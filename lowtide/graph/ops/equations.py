@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import string
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from lowtide.compat.schemas import OpOverload, argument_names, tensor_slots
@@ -15,29 +17,21 @@ _TERM = re.compile(r"[a-zA-Z_]*(\.\.\.)?[a-zA-Z_]*")
 
 
 @dataclass(frozen=True)
-class Equation:
-    text: str
-    operands: dict[str, str]  # by the argument's name
-    results: list[str]
+class Terms:
+    """An equation by itself, with its terms by position. `summed` are the labels that a result lacks."""
+
+    operands: Sequence[str]
+    results: Sequence[str]
+    summed: frozenset[str]
 
     @classmethod
-    def parse(cls, target: OpOverload, text: str, sums: str) -> Equation:
-        """Raises `ValueError` unless `text` fits the op's schema, and `sums` names each label that a result lacks."""
-        sides = text.split("->")
-        if len(sides) != 2:
-            raise ValueError(f'split={text!r} needs one "->" between the arguments and the results')
-        operands, results = ([_term(term, text) for term in side.split(",")] for side in sides)
-        names, returns = tensor_slots(target)
-        if not all(returns):
-            raise ValueError("it returns something that is not a tensor, so it cannot be split")
-        if len(operands) != len(names):
-            raise ValueError(f"split={text!r} has {len(operands)} terms for the tensor arguments {', '.join(names)}")
-        if len(results) != len(returns):
-            raise ValueError(f"split={text!r} has {len(results)} terms for {len(returns)} results")
+    def parse(cls, text: str, sums: str) -> Terms:
+        """Raises `ValueError` unless `sums` names each label that a result lacks."""
+        operands, results = _sides(text)
         given = set("".join(operands)) - {_WHOLE}
         if unknown := set("".join(results)) - given - {_WHOLE}:
             raise ValueError(f"in split={text!r}, no argument has {_spelled(unknown)}: write _ for a new dimension")
-        lacking = {label for label in given if not all(label in term for term in results)}
+        lacking = _lacking(operands, results)
         summed = set(re.sub(r"[\s,]", "", sums).replace("...", _ANY))
         if undeclared := lacking - summed:
             raise ValueError(
@@ -46,6 +40,56 @@ class Equation:
             )
         if summed - lacking:
             raise ValueError(f"sums={sums!r} names {_spelled(summed - lacking)}, which split={text!r} does not reduce")
+        return cls(operands, results, frozenset(summed))
+
+    @property
+    def text(self) -> str:
+        return f"{', '.join(self.operands)} -> {', '.join(self.results)}".replace(_ANY, "...")
+
+    @property
+    def sums(self) -> str:
+        return "".join(sorted(self.summed)).replace(_ANY, "...")
+
+    def spelled_out(self, operands: Mapping[int, Sequence[bool]], results: Mapping[int, Sequence[bool]]) -> Terms:
+        """For one call, without `...`. It has tensors at these positions, and the flags say where their size is 1."""
+        spare = [letter for letter in string.ascii_letters if letter not in self.text]
+
+        def spelled(terms: Sequence[str], at: int, ones: Sequence[bool]) -> str:
+            before, has_any, after = (terms[at] if at < len(terms) else _WHOLE * len(ones)).partition(_ANY)
+            labels = [*before, *spare[: len(ones) - len(before + after) if has_any else 0][::-1], *after]
+            if len(labels) != len(ones):
+                raise ValueError(f"in split={self.text!r}, the term at {at} stands for {len(ones)} dimensions")
+            return "".join(_WHOLE if is_one else label for label, is_one in zip(labels, ones, strict=True))
+
+        given = [spelled(self.operands, at, ones) for at, ones in operands.items()]
+        made = [spelled(self.results, at, ones) for at, ones in results.items()]
+        allowed = self.summed | set(spare if _ANY in self.summed else ())
+        return Terms(given, made, _lacking(given, made) & allowed)
+
+    def of_gradients(self, outputs: Sequence[int], inputs: Sequence[int]) -> Terms:
+        """For a backward that takes the tangents of `outputs` and then all operands, and gives those of `inputs`."""
+        given, made = [*(self.results[at] for at in outputs), *self.operands], [self.operands[at] for at in inputs]
+        return Terms(given, made, _lacking(given, made))
+
+
+@dataclass(frozen=True)
+class Equation:
+    text: str
+    operands: dict[str, str]  # by the argument's name
+    results: list[str]
+
+    @classmethod
+    def parse(cls, target: OpOverload, text: str, sums: str) -> Equation:
+        """Raises `ValueError` unless `text` fits the op's schema, and `sums` names each label that a result lacks."""
+        operands, results = _sides(text)
+        names, returns = tensor_slots(target)
+        if not all(returns):
+            raise ValueError("it returns something that is not a tensor, so it cannot be split")
+        if len(operands) != len(names):
+            raise ValueError(f"split={text!r} has {len(operands)} terms for the tensor arguments {', '.join(names)}")
+        if len(results) != len(returns):
+            raise ValueError(f"split={text!r} has {len(results)} terms for {len(returns)} results")
+        Terms.parse(text, sums)
         return cls(text, dict(zip(names, operands, strict=True)), results)
 
     def __call__(self, op: Op) -> Signature:
@@ -72,6 +116,18 @@ class Equation:
         return labels
 
 
+def _sides(text: str) -> tuple[list[str], list[str]]:
+    sides = text.split("->")
+    if len(sides) != 2:
+        raise ValueError(f'split={text!r} needs one "->" between the arguments and the results')
+    operands, results = ([_term(term, text) for term in side.split(",")] for side in sides)
+    return operands, results
+
+
+def _lacking(operands: Sequence[str], results: Sequence[str]) -> frozenset[str]:
+    return frozenset(x for x in "".join(operands) if x != _WHOLE and not all(x in term for term in results))
+
+
 def _term(written: str, text: str) -> str:
     written = "".join(written.split())
     if not _TERM.fullmatch(written):
@@ -82,5 +138,5 @@ def _term(written: str, text: str) -> str:
     return written.replace("...", _ANY)
 
 
-def _spelled(labels: set[str]) -> str:
+def _spelled(labels: Set[str]) -> str:
     return repr("".join(sorted(labels)).replace(_ANY, "..."))

@@ -1,0 +1,34 @@
+"""Sees from a first batch that its length will change, so that the code is not compiled for that one length first."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowtide.compat.dynamo import expect_to_change
+from lowtide.runtime.full_masks import can_be_read
+
+# A length that somebody chose, such as a `max_length`, is nearly always a multiple of this.
+_ROUND = 64
+
+
+@torch.compiler.disable
+def expect_other_lengths(args: Any, kwargs: Mapping[str, Any]) -> None:
+    """If a mask shows padding to the longest sample, every tensor that starts with its shape gets changing sizes."""
+    given = [x for each in (*args, *kwargs.values()) for x in (each.values() if isinstance(each, Mapping) else [each])]
+    tensors = [each for each in given if type(each) is Tensor]
+    shapes = {each.shape for each in tensors if _is_padding(each)}
+    for tensor in (each for each in tensors if each.shape[:2] in shapes):
+        expect_to_change(tensor, 1)
+
+
+def _is_padding(mask: Tensor) -> bool:
+    if mask.ndim != 2 or mask.is_floating_point() or mask.is_complex() or mask.shape[1] % _ROUND == 0:
+        return False
+    if not can_be_read(mask) or not ((values := mask.cpu().long()) == values.bool()).all():
+        return False
+    has_one_run_a_row = bool((values.diff().abs().sum(1) <= 1).all())
+    return has_one_run_a_row and (len(values) == 1 or not values.all())
