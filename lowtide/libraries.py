@@ -18,6 +18,7 @@ INTEGRATIONS = {
     "bitsandbytes": "bitsandbytes",
     "flash_attn": "flash_attn.flash_attn_interface",
     "liger": "liger_kernel.ops",
+    "tensorly": "tensorly.plugins",
     "transformers": "transformers",
     "trl": "trl.trainer.utils",
 }

@@ -37,6 +37,11 @@ class Policy:
     quick_exchange_rate: float = 2
     quick_slowdown: float = 1.1
     lean_exchange_rate: float = 0.05
+    # How many candidates a stage is tried on, the leanest first, and how often in a row one stage is.
+    parents: int = 4
+    rounds: int = 2
+    # Every proposal takes time in proportion to its graph. One with more ops than this, folded, gets a narrow search.
+    large_graph: int = 2000
     # A plan saves every folded layer's input. Neighbours are joined once those inputs are this many times what one
     # layer saves. Each ratio gives one root.
     inputs_per_layer: tuple[float, ...] = (9, 1)
@@ -199,6 +204,18 @@ class Policy:
     # How often a graph is planned again, for a lower budget, when its arena does not fit.
     arena_replans: int = 2
 
+
+NARROW: dict[str, Any] = {
+    "parents": 1,
+    "rounds": 1,
+    "kinds_tried": 2,
+    "kinds_proposed": 1,
+    "most_openings": 2,
+    "most_widenings": 0,
+    "obstacle_splits": 1,
+    "batches_tried": 1,
+    "recompute_rates": (4, 0.7, 0.08),
+}
 
 _USUAL = Policy()
 _current = ContextVar("policy", default=_USUAL)

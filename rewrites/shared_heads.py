@@ -74,7 +74,7 @@ def _before_copies(graph: Graph, repeated: Value) -> Value | None:
 def _sharing(graph: Graph, op: Op, key: Value, value: Value, context: Context) -> dict[Op, list[Op]] | None:
     builder = context.builder(op.origin)
     dtype = op.named["key"].dtype
-    key, value = (builder.trace_once(("shared heads", dtype), each, _as_operand, dtype) for each in (key, value))
+    key, value = (builder.trace(_as_operand, each, dtype) for each in (key, value))
     shared = op.with_arguments(key=key, value=value)
     if not op.name.endswith("backward"):
         return {op: [*(each.but(checkpointed=op.checkpointed) for each in builder.ops), shared]}
@@ -115,11 +115,12 @@ def _as_operand(heads: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _defining(old: Value, total: Value, builder: Builder) -> list[Op]:
-    def converted(tensor: Tensor) -> Tensor:
-        return (tensor.unsqueeze(_COPIES) if old.rank == 5 else tensor).to(old.dtype)
-
-    builder.define(old, builder.trace_once(("summed heads", old.rank, old.dtype), total, converted))
+    builder.define(old, builder.trace(_as_gradient, total, old.rank, old.dtype))
     return builder.ops
+
+
+def _as_gradient(total: Tensor, rank: int, dtype: torch.dtype) -> Tensor:
+    return (total.unsqueeze(_COPIES) if rank == 5 else total).to(dtype)
 
 
 def _called(target: Any, args: Any, kwargs: Any) -> Any:

@@ -37,6 +37,7 @@ from lowtide.compat.generators import drawing_in_eagers_layout
 from lowtide.compat.inductor import inductor_decompositions, run_joint_passes
 from lowtide.compat.provenance import copy_forward_origins, number_checkpoints, numbering_backward_ops
 from lowtide.compat.symbolic import undisturbed
+from lowtide.compat.warming import warm_up_cpp
 from lowtide.errors import survive
 from lowtide.execute.failures import AsWrittenError, Transaction, make_final, restoring_generators_on_failure
 from lowtide.execute.signals import hold_signals
@@ -57,6 +58,8 @@ from lowtide.runtime.eager import InEager, op_by_op
 from lowtide.runtime.program import Program
 from lowtide.runtime.recipe import Recipe
 from lowtide.search.preflight import check_traced_ops
+
+_LARGE_GRAPH = 100
 
 
 def __getattr__(name: str) -> Callable[..., Any]:
@@ -140,27 +143,27 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
 
 def _trace(prepared: Prepared, options: Options) -> Trace:
     generates = options.executor == "inductor"
-    trace = traced_by_layers if options.allows("trace_once") else Prepared.traced_jointly
+    if generates and _is_large_and_on_a_cpu(prepared):
+        warm_up_cpp()
     decompositions = with_preconditions((_for_generated_code() if generates else reduced_losses()) | DECOMPOSITIONS)
     number_checkpoints(prepared.module)
     with (
         numbering_backward_ops(prepared.module),
         drawing_in_eagers_layout(),
         checking_one_hot(),
-        trace(prepared, decompositions) as traced,
+        traced_by_layers(prepared, decompositions, once=options.allows("trace_once")) as outline,
     ):
-        module, convention = traced.module, traced.convention
+        traced, convention = outline.traced, outline.traced.convention
         if traced.obstacle:
             raise _Obstacle(traced.obstacle, convention.writes_inputs)
         if convention.merges_inputs and convention.needs_autograd:
             raise _Obstacle("a graph that needs a backward writes to inputs that overlap", True)
-        unmark_bodies(module)
-        copy_forward_origins(module)
+        module = outline.written_out(_tidied)
         returns = convention.graph_returns
         reads = eager_reads(module, returns) if returns else None
         sharing = sharing_of(module)
         if generates:
-            module = run_joint_passes(module, traced.fake_mode, patterns=not _draws(module))
+            module = outline.written_out(partial(run_joint_passes, mode=traced.fake_mode, patterns=not _draws(module)))
         frozen = [] if convention.merges_inputs else convention.parts.within(prepared.frozen)
         try:
             joint = read_joint(module, returns, sharing, reads, frozen, generates=generates)
@@ -170,6 +173,19 @@ def _trace(prepared: Prepared, options: Options) -> Trace:
             with undisturbed():
                 check_traced_ops(joint.graph)
         return Trace(joint, convention)
+
+
+def _tidied(module: fx.GraphModule) -> fx.GraphModule:
+    unmark_bodies(module)
+    copy_forward_origins(module)
+    return module
+
+
+def _is_large_and_on_a_cpu(prepared: Prepared) -> bool:
+    """A small graph is planned in a moment, and may need no kernel at all."""
+    graphs = (each.graph for each in prepared.module.modules() if isinstance(each, fx.GraphModule))
+    is_on_cpu = all(each.is_cpu and has_data(each) for each in prepared.inputs if isinstance(each, Tensor))
+    return is_on_cpu and sum(len(graph.nodes) for graph in graphs) >= _LARGE_GRAPH
 
 
 def _for_generated_code() -> dict[Any, Callable[..., Any]]:

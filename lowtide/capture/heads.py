@@ -107,7 +107,8 @@ def _is_head(node: Node, weights: Collection[Node]) -> bool:
     is_widening = _elements(result) > policy().head_widening * max(map(_elements, computed))
     # Sizes that change are judged again at each call.
     copied = sum(_elements(value) for each, value in operands.items() if each in weights)
-    is_worth = not isinstance(result.numel(), int) or is_worth_recording(result.nbytes, copied * result.itemsize)
+    nbytes = result.numel() * result.itemsize  # `nbytes` raises for a symbolic stride
+    is_worth = not isinstance(nbytes, int) or is_worth_recording(nbytes, copied * result.itemsize)
     return is_widening and is_worth and any(map(is_product, _recordable_ops(node) or ()))
 
 

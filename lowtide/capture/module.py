@@ -22,7 +22,7 @@ from lowtide.capture.patches import is_in_our_call
 from lowtide.capture.patches.copies import BoundToModule, adopted_caller, shares_hooks
 from lowtide.capture.patches.lapses import note_foreign_caller
 from lowtide.compat.autograd import has_saved_tensor_hooks, is_transformed
-from lowtide.compat.dynamo import is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
+from lowtide.compat.dynamo import is_allowed_in_graph, is_torch_compiled, is_traced_by_another_tool, leave_frame_alone
 from lowtide.libraries import adapted
 from lowtide.options import Options
 from lowtide.patching import Need, install_patches
@@ -64,7 +64,8 @@ def _entrances(module: nn.Module) -> Iterator[nn.Module]:
         if is_layer or is_foreign or next(child.parameters(), None) is None:
             continue
         has_parts = next(child.children(), None) is not None
-        if (has_parts or _is_head(child)) and type(child).forward is not nn.Module.forward:
+        has_forward = type(child).forward is not nn.Module.forward and not is_allowed_in_graph(type(child))
+        if (has_parts or _is_head(child)) and has_forward:
             yield child
         yield from _entrances(child)
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from lowtide.compat.dynamo import expect_to_change
 from lowtide.runtime.full_masks import can_be_read
 
-# A length that somebody chose, such as a `max_length`, is nearly always a multiple of this.
+# A length that somebody chose, such as a `max_length`, is nearly always a multiple of this. The longest sample
+# shows that it set the length by filling its row.
 _ROUND = 64
 
 
@@ -26,9 +27,13 @@ def expect_other_lengths(args: Any, kwargs: Mapping[str, Any]) -> None:
 
 
 def _is_padding(mask: Tensor) -> bool:
-    if mask.ndim != 2 or mask.is_floating_point() or mask.is_complex() or mask.shape[1] % _ROUND == 0:
+    if mask.ndim != 2 or mask.is_floating_point() or mask.is_complex():
         return False
     if not can_be_read(mask) or not ((values := mask.cpu().long()) == values.bool()).all():
         return False
-    has_one_run_a_row = bool((values.diff().abs().sum(1) <= 1).all())
-    return has_one_run_a_row and (len(values) == 1 or not values.all())
+    if (values.diff().abs().sum(1) > 1).any():  # padding is at one end
+        return False
+    is_full, is_round = values.all(1), mask.shape[1] % _ROUND == 0
+    if len(values) == 1:
+        return bool(is_full) and not is_round
+    return not is_full.all() and (bool(is_full.any()) or not is_round)

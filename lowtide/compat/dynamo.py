@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, eval_frame
+from torch._dynamo import config, convert_frame, eval_frame, trace_rules
 from torch._dynamo.exc import FailOnRecompileLimitHit, InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
@@ -71,6 +71,11 @@ def expect_to_change(tensor: torch.Tensor, dim: int) -> None:
 
 def is_traced_by_another_tool() -> bool:
     return torch.jit.is_tracing() or torch.compiler.is_exporting() or is_fx_symbolic_tracing()
+
+
+def is_allowed_in_graph(kind: type) -> bool:
+    """Dynamo takes such a class for an op, and cannot look its methods up on it."""
+    return trace_rules.is_callable_allowed(kind)
 
 
 def is_torch_compiled(target: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -22,6 +21,7 @@ from lowtide.compat.kernel_files import rebuilding_damaged_files
 from lowtide.compat.scalars import store_slow_scalars
 from lowtide.compat.symbolic import Scope, undisturbed
 from lowtide.compat.threads import wrapped_in_this_thread
+from lowtide.compat.warming import wait_for_warm_up
 
 _SETTINGS = {
     "fallback_random": True,  # eager's random numbers
@@ -179,18 +179,11 @@ def _empty_module() -> fx.GraphModule:
     return fx.GraphModule({}, graph)
 
 
-@cache
-def _renew_threads_after_a_fork(pool: Any) -> None:
-    """A child inherits Inductor's pool without its threads, and would wait for its first kernel for ever."""
-    if hasattr(os, "register_at_fork"):  # Windows does not fork
-        os.register_at_fork(after_in_child=pool.cache_clear)
-
-
 @contextmanager
 def _building(scope: Scope) -> Iterator[TracingContext]:
     from torch._inductor.async_compile import AsyncCompile
 
-    _renew_threads_after_a_fork(AsyncCompile.pool)
+    wait_for_warm_up()
     with (
         scope.as_tracing_context() as context,
         compile_context(CompileContext(None)),

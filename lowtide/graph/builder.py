@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+import sympy
 import torch
 
+from lowtide.compat.schemas import OpOverload
 from lowtide.compat.symbolic import Scope
 from lowtide.graph.from_fx import Reader
 from lowtide.graph.ir import NOWHERE, Op, Origin, Value, call, leaves, map_leaves, substitute
-from lowtide.graph.sizes import is_symbolic, same_shape
+from lowtide.graph.sizes import is_symbolic, same_shape, text_of
 
 aten = torch.ops.aten
+
+_KNOWN_BY_TEXT = (Value, sympy.Basic, int, float, str, type(None), torch.dtype, torch.device, OpOverload)
 
 
 class Builder:
@@ -23,7 +28,30 @@ class Builder:
         self.ops: list[Op] = []
 
     def trace(self, function: Callable[..., Any], *args: Any, decompositions: Mapping[Any, Any] | None = None) -> Any:
-        """Emit the ATen calls of `function(*args)`, where values arrive as tensors and sizes as numbers."""
+        """Emit the ATen calls of `function(*args)`, where values arrive as tensors and sizes as numbers.
+
+        Candidates and layers ask for the same traces. Those of a function that closes over nothing are remembered.
+        """
+        if not _is_closed(function) or not all(isinstance(leaf, _KNOWN_BY_TEXT) for leaf in leaves(args)):
+            return self._traced(function, args, decompositions)
+        values = [*dict.fromkeys(leaf for leaf in leaves(args) if isinstance(leaf, Value))]
+        types = [(value.shape, value.stride, value.dtype, value.device) for value in values]
+        spelled = map_leaves(args, lambda x: values.index(x) if isinstance(x, Value) else (type(x), text_of(x)))
+        code = (function.__code__, function.__module__) if isinstance(function, FunctionType) else function
+        key = code, repr(spelled), *types, *(decompositions or {}).items()
+        if key not in self.scope.traces:
+            template, stand_ins = Builder(self.scope), {value: value.like() for value in values}
+            results = template._traced(function, substitute(args, stand_ins), decompositions)
+            self.scope.traces[key] = [*stand_ins.values()], results, template.ops
+        given, results, ops = self.scope.traces[key]
+        renamed = dict(zip(given, values, strict=True))
+        for op in ops:
+            self.ops.append(op.copied(renamed).but(origin=self.origin))
+            for made in self.ops[-1].values:
+                made.origin = self.origin
+        return substitute(results, renamed)
+
+    def _traced(self, function: Callable[..., Any], args: Any, decompositions: Mapping[Any, Any] | None) -> Any:
         dynamic = [leaf for leaf in leaves(args) if isinstance(leaf, Value) or is_symbolic(leaf)]
         inputs = [*dict.fromkeys([*self.scope.sizes, *dynamic])]
 
@@ -36,20 +64,6 @@ class Builder:
         ops, outputs = reader.read(inputs)
         self.ops += ops
         return outputs
-
-    def trace_once(self, key: Hashable, value: Value, function: Callable[..., Any], *args: Any) -> Value:
-        """`trace(function, value, *args)`, remembered for each `key` and type of value, since layers repeat."""
-        key = key, value.shape, value.stride, value.dtype, value.device
-        if key not in self.scope.traces:
-            template, stand_in = Builder(self.scope), value.like()
-            self.scope.traces[key] = stand_in, template.trace(function, stand_in, *args), template.ops
-        stand_in, result, ops = self.scope.traces[key]
-        renamed = {stand_in: value}
-        for op in ops:
-            self.ops.append(op.copied(renamed).but(origin=self.origin))
-            for made in self.ops[-1].values:
-                made.origin = self.origin
-        return renamed[result]
 
     def emit(self, target: Any, *args: Any, result: Value, **kwargs: Any) -> Value:
         """Emit one op whose result's type is known, which is much quicker than tracing."""
@@ -75,6 +89,13 @@ class Builder:
         if isinstance(leaf, Value):
             return self.scope.tensor(leaf.shape, leaf.stride, leaf.dtype, leaf.device)
         return self.scope.number(leaf)
+
+
+def _is_closed(function: Any) -> bool:
+    """Whether its code is all that it depends on."""
+    if isinstance(function, FunctionType):
+        return not (function.__closure__ or function.__defaults__ or function.__kwdefaults__)
+    return isinstance(function, BuiltinFunctionType)
 
 
 def laid_out(tensor: torch.Tensor, layout: tuple[int, ...]) -> torch.Tensor:

@@ -40,6 +40,7 @@ class Origin:
 
 
 NOWHERE = Origin()
+_NESTS = (list, tuple, dict)
 
 
 @dataclass(eq=False, repr=False)
@@ -90,7 +91,9 @@ class Value:
 
     def like(self, **changes: Any) -> Value:
         """A distinct value of the same type, but for `changes`."""
-        return replace(self, **changes)
+        if changes:
+            return replace(self, **changes)
+        return Value(self.name, self.shape, self.stride, self.dtype, self.device, self.origin)
 
     def describe(self, sizes: Sizes | None = None) -> str:
         shape = self.shape if sizes is None else concrete(self.shape, sizes)
@@ -178,7 +181,8 @@ class Op:
         return getattr(self.target, "__name__", None) or str(self.target)
 
     def but(self, **changes: Any) -> Op:
-        return replace(self, **changes)
+        fields = vars(self)  # `replace` takes three times as long, and a search makes this call 100,000 times
+        return Op(**{name: fields[name] for name in self.__match_args__} | changes)
 
     def with_arguments(self, **changes: Any) -> Op:
         """The same call with some arguments, named as in the schema, changed."""
@@ -314,18 +318,22 @@ class Graph:
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    if isinstance(nest, (list, tuple)):
-        for item in nest:
-            yield from leaves(item)
-    elif isinstance(nest, dict):
-        yield from leaves(list(nest.values()))
-    else:
-        yield nest
+    found: list[Any] = []
+    _collect((nest,), found)
+    return iter(found)
+
+
+def _collect(items: Iterable[Any], found: list[Any]) -> None:
+    for item in items:
+        if isinstance(item, _NESTS):
+            _collect(item.values() if isinstance(item, dict) else item, found)
+        else:
+            found.append(item)
 
 
 def map_leaves(nest: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(nest, (list, tuple)):
-        items = [map_leaves(item, change) for item in nest]
+        items = [map_leaves(item, change) if isinstance(item, _NESTS) else change(item) for item in nest]
         return items if isinstance(nest, list) else tuple(items)
     if isinstance(nest, dict):
         return {key: map_leaves(item, change) for key, item in nest.items()}

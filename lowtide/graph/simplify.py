@@ -18,6 +18,8 @@ aten = torch.ops.aten
 _IDENTITIES = {aten.alias.default, aten.detach.default}
 _IDENTITIES_AT_SAME_SHAPE = {aten.view.default, aten._unsafe_view.default, aten.expand.default}
 _FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None, "new_zeros": 0, "new_ones": 1, "new_full": None}
+# Autograd makes one of these for the gradient of each assignment to a slice.
+_BLANKS = ("new_empty_strided",)
 
 
 def without_dead_code(graph: Graph) -> Graph:
@@ -101,12 +103,14 @@ def _without_copies(graph: Graph) -> Graph:
 
 def _without_template(op: Op) -> Op:
     """`ones_like(loss)` does not need the loss, and nothing should wait for it on that account."""
-    if op.name not in _FILLS or not isinstance(op.target, OpOverload):
+    if op.name not in (*_FILLS, *_BLANKS) or not isinstance(op.target, OpOverload):
         return op
-    result, fill = op.result, op.named.get("fill_value", _FILLS[op.name])
+    result, fill = op.result, op.named.get("fill_value", _FILLS.get(op.name))
     if isinstance(fill, Value) or not result.has_strides(dense_strides(result.shape)):
         return op
     options = {"dtype": result.dtype, "device": result.device}
+    if op.name in _BLANKS:
+        return op.but(target=aten.empty.memory_format, args=(list(result.shape),), kwargs=options)
     return op.but(target=aten.full.default, args=(list(result.shape), fill), kwargs=options)
 
 

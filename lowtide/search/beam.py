@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 from lowtide.cost.estimate import Estimate, Model
@@ -18,7 +20,7 @@ from lowtide.graph.validate import InvalidGraphError, validate
 from lowtide.passes.host.overlap import with_transfers_overlapped
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.recompute.exposure import with_exposed_copied
-from lowtide.policy import policy
+from lowtide.policy import NARROW, changed_policy, policy
 from lowtide.progress import Progress
 from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Rewrite
@@ -27,6 +29,8 @@ from lowtide.search.interpret import with_small_segments_interpreted
 from lowtide.search.pick import Goal, best_trade, has_wishes, pick
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
 from lowtide.search.tuning import Form, Setting, settings
+
+_log = logging.getLogger("lowtide.search")
 
 
 class Search:
@@ -67,9 +71,13 @@ class Search:
     def explore(self, bar: Progress) -> list[Setting]:
         bar.expect(len(BRANCHING))
         pool = self.start
-        for stage in BRANCHING:
-            pool = self._branch(stage, pool)
-            bar.advance(stage.rule)
+        ops = min(len(each.candidate.graph.ops) for each in pool)
+        _log.info("%s search of %d ops", "a narrow" if ops > policy().large_graph else "a", ops)
+        with changed_policy(**NARROW if ops > policy().large_graph else {}):
+            for _, same in groupby(BRANCHING):
+                for turn, stage in enumerate(same):
+                    pool = self._branch(stage, pool) if turn < policy().rounds else pool
+                    bar.advance(stage.rule)
         return pool + self.fallback
 
     @cached_property
@@ -216,7 +224,8 @@ class Search:
         # The same holds for the parts of a layer, which gain little unless the whole layer is recomputed.
         if stage.rule == "parts" and (plain := [each for each in pool if has_no_loop_in_a_layer(each.candidate.graph)]):
             best = [self.leanest(plain), min(plain, key=lambda each: (_saved(each.candidate), each.peak))]
-        picks = {self.drafts[setting.candidate]: setting for setting in best}
+        kept = sorted(best, key=lambda each: each.peak)[: policy().parents]
+        picks = {self.drafts[setting.candidate]: setting for setting in best if setting in kept}
         return [self._retuned(draft, setting, self.model) for draft, setting in picks.items()]
 
     def _settings(self, draft: Candidate) -> list[Setting]:

@@ -160,7 +160,7 @@ class Body:
             return viewed(self.builder, shard, rows.like(shape=tiling.with_rows(self.rows)))
         if not shard.has_strides(tiling.unmerged(piece, self.rows).stride):
             layout = whole.layout(sizes)
-            shard = self.builder.trace_once((laid_out, layout), shard, laid_out, layout)
+            shard = self.builder.trace(laid_out, shard, layout)
         return viewed(self.builder, shard, piece)
 
     def _taken(self, outside: Value, dim: int | None) -> Value:

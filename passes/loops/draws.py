@@ -102,7 +102,7 @@ def _freed(op: Op, draw: Op, builder: Builder) -> list[Op]:
     freed = op.reading({source: blank}).but(results=results)
     builder.ops.append(_for_the_mask(freed, blank, 1 - draw.named["p"]) if is_mask_alone else freed)
     if is_packed:
-        builder.define(drawn, builder.trace_once("packed", builder.ops[-1].values[-1], _through_bits))
+        builder.define(drawn, builder.trace(_through_bits, builder.ops[-1].values[-1]))
     if _is_dropout(draw):
         builder.define(op.result, builder.trace(_dropped, source, drawn, 1 / (1 - draw.named["p"])))
     return builder.ops

@@ -56,16 +56,19 @@ def _added_to_zeros(graph: Graph, op: Op, context: Context) -> list[Op] | None:
 
 
 def _parts(op: Op, context: Context) -> list[Op] | None:
-    def run(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return op.target(*args, **kwargs)
-
     if not can_be_opened(op.target) or not all(value.dtype for value in (*op.operands, *op.values)):
         return None
     builder = context.builder(op.origin)
     # Decompose one level only. The parts may be splittable already, and opening them too would slow them down.
     only = {op.target: _definitions()[op.target]}
     try:
-        results = builder.trace(run, op.args, dict(op.kwargs), decompositions=only)
+        results = builder.trace(
+            lambda target, args, kwargs: target(*args, **kwargs),
+            op.target,
+            op.args,
+            dict(op.kwargs),
+            decompositions=only,
+        )
     except UnsupportedGraphError:
         return None
     pairs = [(old, new) for old, new in zip(op.results, results if op.unpacks else [results], strict=True) if old]
@@ -94,6 +97,7 @@ def _definitions() -> dict[Any, Callable[..., Any]]:
         aten.new_zeros.default: lambda x, size, **options: _new_full(x, size, 0, **options),
         aten.new_ones.default: lambda x, size, **options: _new_full(x, size, 1, **options),
         aten.new_full.default: _new_full,
+        aten._conj.default: torch.conj_physical,
         aten.repeat.default: _repeat,
         aten.index_put.default: _put_where,
     }

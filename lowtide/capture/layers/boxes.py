@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from lowtide.capture.layers.groups import Member
 from lowtide.capture.layers.runs import layout_of
-from lowtide.capture.layers.templates import Half, Template, sizes_for
+from lowtide.capture.layers.templates import Template, sizes_for
 from lowtide.compat.dynamo_graphs import copy_node, module_like
 
 _library = torch.library.Library("lowtide", "FRAGMENT")
@@ -37,11 +37,8 @@ class Box:
     def __post_init__(self) -> None:
         _by_number[self.number] = self
 
-    def half(self, *, is_backward: bool) -> Half:
-        return self.template.backward if is_backward else self.template.forward
-
     def call(self, tensors: Sequence[Tensor], sizes: Sequence[Any], *, is_backward: bool) -> list[Tensor]:
-        expected = (node.meta["val"] for node in self.half(is_backward=is_backward).inputs)
+        expected = (node.meta["val"] for node in self.template.half(is_backward=is_backward).inputs)
         self.fits &= all(layout_of(a) == layout_of(b) for a, b in zip(tensors, expected, strict=False))
         return LAYER(self.number, is_backward, list(tensors), list(sizes))
 
@@ -101,6 +98,6 @@ def _is_unchanged(ctx: Any) -> bool:
 
 @torch.library.register_fake("lowtide::layer", lib=_library)
 def _results(number: int, is_backward: bool, tensors: list[Tensor], sizes: list[Any]) -> list[Tensor]:
-    examples = (node.meta["val"] for node in _by_number[number].half(is_backward=is_backward).results)
+    examples = (node.meta["val"] for node in _by_number[number].template.half(is_backward=is_backward).results)
     made = ((torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), x) for x in examples)
     return [new.as_strided(x.shape, x.stride(), x.storage_offset()) for new, x in made]

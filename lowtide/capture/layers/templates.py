@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from lowtide.capture.layers.groups import Member, switches_among
 from lowtide.capture.layers.runs import calls_of
 from lowtide.compat.aot import Prepared
 from lowtide.compat.dynamo_graphs import example_of
-from lowtide.compat.provenance import copy_forward_origins
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,18 +27,44 @@ class Half:
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """Forward takes the run's tensors and then its sizes. Backward takes a tangent for each output `with_tangent`.
-
-    It gives a gradient for each tensor `with_gradient`.
-    """
+    """Forward takes the run's tensors and then its sizes. Backward takes a tangent for each output `with_tangent`."""
 
     member: Member
     module: fx.GraphModule
-    forward: Half
-    backward: Half
     with_tangent: Sequence[int]
-    with_gradient: Sequence[int]
     requires_grad: Sequence[bool]
+
+    @property
+    def with_gradient(self) -> list[int]:
+        """The positions of the tensors whose gradients backward gives."""
+        return [at for at, node in enumerate(self._results[len(self.member.outputs) :]) if node is not None]
+
+    def half(self, *, is_backward: bool) -> Half:
+        return self._halves[is_backward]
+
+    def changed(self, change: Callable[[fx.GraphModule], fx.GraphModule]) -> Template:
+        return replace(self, module=change(self.module))
+
+    @property
+    def _results(self) -> Any:
+        return self.module.graph.output_node().args[0]
+
+    @cached_property
+    def _halves(self) -> tuple[Half, Half]:
+        graph, count = self.module.graph, len(self.member.outputs)
+        given = list(graph.find_nodes(op="placeholder"))
+        primals, tangents = given[: len(given) - len(self.with_tangent)], given[len(given) - len(self.with_tangent) :]
+        calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+        late = set(tangents)
+        for node in calls:
+            late.update([node] if not late.isdisjoint(node.all_input_nodes) else ())
+        early = set(self._results[:count])
+        for node in reversed(calls):
+            if node in early or not (node in late or node.meta.get("partitioner_tag", "").endswith("backward")):
+                early.update([node, *node.all_input_nodes])
+        forward = Half(primals, [node for node in calls if node in early], self._results[:count])
+        gradients = [node for node in self._results[count:] if node is not None]
+        return forward, Half(tangents, [node for node in calls if node not in early], gradients)
 
 
 def sizes_for(member: Member) -> list[fx.Node]:
@@ -58,20 +83,8 @@ def template_of(member: Member, whole: Prepared, decompositions: Mapping[Any, An
     returns, count = convention.returns, len(member.outputs)
     if traced.obstacle or convention.writes_inputs or returns.aliases or returns.count != count:
         return None
-    copy_forward_origins(module)
-    given, results = list(module.graph.find_nodes(op="placeholder")), list[Any](module.graph.output_node().args[0])  # type: ignore[arg-type]
-    primals, tangents = given[: len(inputs)], given[len(inputs) :]
-    calls = [node for node in module.graph.nodes if node.op not in ("placeholder", "output")]
-    early = list(itertools.takewhile(lambda node: not _is_in_backward(node, tangents), calls))
-    if not set(results[:count]) <= set(early):
-        return None
-    gradients = {at: node for at, node in enumerate(results[count:]) if node is not None}
-    forward, backward = (
-        Half(primals, early, results[:count]),
-        Half(tangents, calls[len(early) :], [*gradients.values()]),
-    )
     with_tangent = returns.with_tangent if convention.needs_autograd else ()
-    return Template(member, module, forward, backward, with_tangent, [*gradients], [x.requires_grad for x in tensors])
+    return Template(member, module, with_tangent, [each.requires_grad for each in tensors])
 
 
 def _like(example: Tensor) -> Tensor:
@@ -93,7 +106,3 @@ def _by_itself(member: Member, whole: fx.GraphModule) -> fx.GraphModule:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in member.outputs))
     return fx.GraphModule(whole, graph)
-
-
-def _is_in_backward(node: fx.Node, tangents: Sequence[fx.Node]) -> bool:
-    return node.meta.get("partitioner_tag", "").endswith("backward") or any(x in tangents for x in node.all_input_nodes)

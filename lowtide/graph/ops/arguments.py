@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from lowtide.graph.cached import remembered
 from lowtide.graph.ir import Op, Value, leaves
 
 
-def tensor_arguments(op: Op) -> list[Value]:
+@remembered
+def tensor_arguments(op: Op) -> Sequence[Value]:
     """Unlike `op.operands`, this keeps repeats, since `x @ x.T` needs `x` in two ways."""
     return [leaf for leaf in leaves((op.args, dict(op.kwargs))) if isinstance(leaf, Value)]
 

@@ -34,7 +34,6 @@ _BY_REASON = {
         "_linalg_eigh _linalg_svd linalg_eig linalg_qr geqrf"
     ),
     "it tells vectors from matrices by their sizes, which a shard would change": "_linalg_solve_ex linalg_lstsq",
-    "it only sets a flag on its tensor, which generated code would not see": "_conj",
     "it works on sparse tensors": (
         "_to_sparse sparse_mask sparse_sampled_addmm _sparse_mm_reduce_impl _sparse_mm_reduce_impl_backward"
     ),
