@@ -83,4 +83,6 @@ $(TOOLS_READY): $(PACKAGE_READY)
 	$(INSTALL) --editable '.[dev]'
 	@# Its own requirements bring in torchvision, which it does not use here and which fails beside a CPU-only torch.
 	$(INSTALL) --no-deps curvlinops-for-pytorch
+	@# Its own requirements bring in Triton, which only a CUDA build of torch has a use for.
+	$(INSTALL) --no-deps liger-kernel
 	@touch $@

@@ -13,6 +13,17 @@ os.environ["LOWTIDE_QUIET"] = "1"
 os.environ["LOWTIDE_CALIBRATION"] = "0"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--without-patches", metavar="MODULE", help="leave out the patches that this module declares")
+
+
+def pytest_configure(config):
+    if module := config.getoption("--without-patches"):
+        from lowtide import patching
+
+        patching.PATCHES[:] = [patch for patch in patching.PATCHES if patch.module != module]
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler_and_seed():
     """No test inherits another's compiled code, recompilation count or random state."""

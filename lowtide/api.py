@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
@@ -16,10 +16,11 @@ from lowtide.capture.module import CompiledForward, compile_module
 from lowtide.capture.offloading import offload_state_of
 from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
+from lowtide.capture.trial_steps import failure_of_small_steps
 from lowtide.compat.dynamo import is_torch_compiled
 from lowtide.options import MARK, Options
 from lowtide.target.calibration import check_calibration
-from lowtide.versions import failure_of_a_small_step, is_untested, unrewritten
+from lowtide.versions import is_untested, unrewritten
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
     if target is _NOTHING:
         return partial(apply_passes, **options)
     check_calibration()
-    if is_untested() and (error := _failure_with_this_torch()):
+    if is_untested() and (error := failure_of_small_steps(parsed.executor)):
         return unrewritten(error, target, **options)
     if isinstance(target, nn.Module) and parsed.offloads("optimizer"):
         offload_state_of(target.parameters())
@@ -57,11 +58,6 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
         return compiled
     given = f"the class {target.__name__}" if isinstance(target, type) else f"a {type(target).__name__}"
     raise TypeError(f"apply_passes takes an nn.Module, a torch.optim.Optimizer or a function, not {given}")
-
-
-@cache
-def _failure_with_this_torch() -> Exception | None:
-    return failure_of_a_small_step(compile_function)
 
 
 @contextmanager

@@ -30,6 +30,13 @@ class BudgetError(LowtideError):
         self.lowest = lowest
 
 
+class ChangedTextError(LowtideError):
+    """lowtide edits a line of Inductor's generated code, and this torch words that line otherwise."""
+
+    def __init__(self, what: str, text: str) -> None:
+        super().__init__(f"Inductor writes {what} in a way that lowtide does not know: {text.strip()[:120]!r}")
+
+
 class LowtideWarning(UserWarning):
     """lowtide runs the code correctly, but not in the way that was asked for."""
 

@@ -1,12 +1,15 @@
 """The table of lowtide's changes to torch.
 
 A module declares its patches when it is imported, which changes nothing. They are installed when lowtide first needs
-them, and stay until `remove_patches`.
+them, and stay until `remove_patches`. Changes that last only while one graph is traced or compiled are in
+`lowtide.compat`.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,11 +32,15 @@ class Need(Enum):
 
 @dataclass(frozen=True)
 class Patch:
-    """`applied` gives a context: entering it makes the change, and leaving it undoes the change."""
+    """`applied` gives a context: entering it makes the change, and leaving it undoes the change.
+
+    docs/patches.md has a record for each `module` that declares any.
+    """
 
     name: str
     need: Need
     applied: Callable[[], AbstractContextManager[Any]]
+    module: str = ""
 
 
 PATCHES: list[Patch] = []
@@ -42,8 +49,9 @@ _installed: dict[Need, ExitStack] = {}
 
 def declare(name: str, applied: Callable[[], AbstractContextManager[Any]], need: Need = Need.COMPILING) -> None:
     """A patch that an integration declares later is installed at once, if the others for its need are."""
+    importing = next(frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
     with process_lock:
-        PATCHES.append(Patch(name, need, applied))
+        PATCHES.append(Patch(name, need, applied, importing.f_globals["__name__"]))
         if need in _installed:
             _installed[need].enter_context(applied())
 

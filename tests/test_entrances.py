@@ -174,7 +174,7 @@ def test_a_classifier_settles_once_it_has_filled_in_its_default():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_changing_lengths_settle_in_two_compilations(kind):
+def test_padded_batches_compile_once(kind):
     transformers, config = tiny_config(kind)
     model = lowtide.apply_passes(transformers.AutoModelForCausalLM.from_config(config), executor="aten")
 
@@ -184,4 +184,4 @@ def test_changing_lengths_settle_in_two_compilations(kind):
         return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
     lengths = [(20, 9), (16, 5), (23, 23), (4, 2), (40, 7), (32, 8), (129, 3)]
-    assert compilations(model, [padded(*each) for each in lengths]) == 2
+    assert compilations(model, [padded(*each) for each in lengths]) == 1

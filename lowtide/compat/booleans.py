@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lowtide.compat.threads import wrapped_in_this_thread
+from lowtide.errors import ChangedTextError
 
 
 def storing_masks_as_bytes() -> AbstractContextManager[None]:
@@ -26,7 +27,9 @@ def _store(usual: Callable[..., Any], kernel: Any, value: Any, var: str, index: 
     code = usual(kernel, value, var, index, dtype, **more)
     is_one_mask = dtype is getattr(value, "dtype", None) is torch.bool and kernel._get_num_vectors(torch.float32) == 1
     line, start = code.getvalue().strip(), f"{value}.store({var} + "
-    if is_one_mask and line.startswith(start):
+    if is_one_mask and ".store(" not in line:
+        raise ChangedTextError("a mask's store", line)
+    if is_one_mask and line.startswith(start):  # a strided store goes through a buffer, and stays as it is
         ones = f"{value}.template cast<float,1>().template to<float,1>()"
         code.clear()
         code.writeline(f"at::vec::convert<uint8_t>({ones}).store((uint8_t*){var} + {line.removeprefix(start)}")

@@ -7,6 +7,7 @@ sums in a cascade, but its own helper lives on the heap. Ours is four registers,
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import torch
 
 from lowtide.compat.threads import wrapped_in_this_thread
+from lowtide.errors import ChangedTextError
 
 _FEW_TERMS = 16
 _PRELUDE = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_DECLARATION = re.compile(r"CascadeSumHelper<(.+), 4096>")
 _HELPER = """
 template <typename T>
 struct Cascade {
@@ -70,12 +73,17 @@ def _needs_helper(usual: Callable[..., bool], kernel: Any, kind: str, dtype: tor
 
 def _declaration(usual: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     line = usual(*args, **kwargs)
-    if not line.startswith("CascadeSumHelper<"):
+    if line.lstrip().removeprefix("static ").startswith("WelfordHelper<"):
         return line
-    of_type, _, rest = line.removeprefix("CascadeSumHelper<").rpartition(", 4096>")
-    return f"Cascade<{of_type}>{rest}"
+    if not (match := _DECLARATION.match(line)):
+        raise ChangedTextError("a sum's helper", line)
+    return f"Cascade<{match[1]}>{line[match.end() :]}"
 
 
 def _source(usual: Callable[..., str], *args: Any, **kwargs: Any) -> str:
     source = usual(*args, **kwargs)
-    return source.replace(_PRELUDE, _PRELUDE + _HELPER) if "Cascade<" in source else source
+    if "Cascade<" not in source:
+        return source
+    if _PRELUDE not in source:
+        raise ChangedTextError("a kernel's header", source)
+    return source.replace(_PRELUDE, _PRELUDE + _HELPER)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 
@@ -17,6 +18,7 @@ from lowtide.graph.kinds import (
     allocates,
     compares_bits,
     is_factory,
+    is_heavy,
     is_inlinable,
     is_low_precision,
     is_pointwise,
@@ -33,6 +35,8 @@ aten = torch.ops.aten
 
 # This many calls on scalars take less time than entering generated code.
 _FEW = 8
+# A stretch of this many ops takes Inductor several seconds.
+_LONG = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,7 @@ def segmented(graph: Graph) -> list[Op | Segment]:
             runs[-1].append(op)
         else:
             runs.append([op])
+    runs = [piece for run in runs for piece in (_around_repeats(run) if isinstance(run, list) else [run])]
     read_later = set(map(graph.base, graph.returned))
     steps: list[Op | Segment] = []
     for run in reversed(runs):
@@ -85,6 +90,20 @@ def segmented(graph: Graph) -> list[Op | Segment]:
             steps += reversed(ops)
         read_later.update(graph.base(value) for op in ops for value in op.operands)
     return steps[::-1]
+
+
+def _around_repeats(run: list[Op]) -> list[list[Op]]:
+    """A long stretch between two matmuls that comes again, such as each layer's scan, gets a segment of its own.
+
+    Those segments share their code, and little could have been fused across a matmul.
+    """
+    if len(run) < 2 * _LONG:
+        return [run]
+    stretches = [list(ops) for _, ops in groupby(run, is_heavy)]
+    kinds = [tuple(op.target for op in ops) if len(ops) >= _LONG and not is_heavy(ops[0]) else () for ops in stretches]
+    is_repeated = [bool(kind) and kinds.count(kind) > 1 for kind in kinds]
+    pieces = groupby(zip(stretches, is_repeated, strict=True), lambda pair: pair[1])
+    return [[op for ops, _ in piece for op in ops] for _, piece in pieces]
 
 
 def _compared_in_16_bits(graph: Graph) -> set[Op]:

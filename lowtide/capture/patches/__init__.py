@@ -12,7 +12,6 @@ from lowtide.capture.patches import (  # noqa: F401
     buckets,
     calls,
     checkpoints,
-    device_threads,
     distributions,
     exporting,
     frames,

@@ -50,7 +50,7 @@ def _register_hook(*_: Any, **__: Any) -> NoReturn:
     end_graph("a gradient hook is registered", "Register it outside, or use a custom autograd.Function.")
 
 
-@intercepts(torch_variables, "_collect_tensors_with_sources", Reach.BACKWARD)
+@intercepts(torch_variables, "_collect_tensors_with_sources", Reach.BACKWARD, mended_in=(2, 13))
 def _collect_subclasses(collect: Any, variable: Any) -> list[tuple[Any, str | None]]:
     """torch 2.11 asserts that whatever is differentiated is a plain tensor, which a DTensor is not."""
     if isinstance(variable, TensorVariable) and is_wrapper(fake := variable.as_proxy().node.meta["example_value"]):

@@ -14,7 +14,7 @@ from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariab
 from lowtide.capture.patches.intercept import Arguments, Keywords, Reach, intercepts
 
 
-@intercepts(TorchInGraphFunctionVariable, "call_function", Reach.BACKWARD)
+@intercepts(TorchInGraphFunctionVariable, "call_function", Reach.BACKWARD, mended_in=(2, 13))
 def _answer(call: Any, function: Any, tx: Any, args: Arguments, kwargs: Keywords) -> Any:
     if function.value is torch.compiler.is_exporting:
         return ConstantVariable.create(torch.compiler.is_exporting())

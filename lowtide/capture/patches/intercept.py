@@ -28,6 +28,7 @@ from lowtide.execute.signals import releasing_signals
 from lowtide.options import Options
 from lowtide.origins import is_the_users, short_path
 from lowtide.patching import declare_wrapper, install_patches
+from lowtide.versions import torch_version
 
 Arguments = list[Any]
 Keywords = dict[str, Any]
@@ -137,11 +138,17 @@ def as_one_graph() -> Iterator[None]:
         _thread.is_whole = outer
 
 
-def intercepts(owner: Any, name: str, reach: Reach = Reach.STEPS) -> Callable[[Interceptor], Interceptor]:
-    """Route calls of `owner.name` through the decorated function, which gets the original as its first argument."""
+def intercepts(
+    owner: Any, name: str, reach: Reach = Reach.STEPS, *, mended_in: tuple[int, int] | None = None
+) -> Callable[[Interceptor], Interceptor]:
+    """Route calls of `owner.name` through the decorated function, which gets the original as its first argument.
+
+    From the version of torch that it is `mended_in`, nothing is changed.
+    """
 
     def declare(interceptor: Interceptor) -> Interceptor:
-        declare_wrapper(owner, name, interceptor, lambda: _thread.reach >= reach)
+        if mended_in is None or torch_version() < mended_in:
+            declare_wrapper(owner, name, interceptor, lambda: _thread.reach >= reach)
         return interceptor
 
     return declare

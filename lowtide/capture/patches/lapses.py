@@ -43,24 +43,19 @@ def _is_fsdps(cause: str) -> bool:
 
 
 @intercepts(VariableBuilder, "_wrap", Reach.BACKWARD)
-def _note_inner_options(wrap: Any, builder: Any, value: Any) -> Any:
+def _note_inner_code(wrap: Any, builder: Any, value: Any) -> Any:
     """Compiled code that other compiled code calls is traced with it, under the caller's options."""
     if (inner := _options_of(value)) and (lost := _lost(inner, fallbacks().options)):
         fallbacks().lapses.append(
             f"code that was compiled with {', '.join(lost)} is called by other compiled code, whose options replace "
             "its own. Give them to the caller."
         )
-    return wrap(builder, value)
-
-
-@intercepts(VariableBuilder, "wrap_module", Reach.BACKWARD)
-def _note_script(wrap: Any, builder: Any, module: Any) -> Any:
-    if isinstance(module, torch.jit.ScriptModule):
+    if issubclass(type(value), torch.jit.ScriptModule):
         fallbacks().lapses.append(
-            f"the script {module.original_name} is called by compiled code, which cannot see into it, so it runs "
+            f"the script {value.original_name} is called by compiled code, which cannot see into it, so it runs "
             "unrewritten. Give it to apply_passes, and call the result in its place."
         )
-    return wrap(builder, module)
+    return wrap(builder, value)
 
 
 @torch.compiler.assume_constant_result

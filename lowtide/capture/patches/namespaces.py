@@ -75,7 +75,7 @@ def _push(push: Any, tx: Any, variable: Any) -> None:
     push(tx, variable)
 
 
-@intercepts(InstructionTranslatorBase, "_load_attr", Reach.BACKWARD)
+@intercepts(InstructionTranslatorBase, "_load_attr", Reach.BACKWARD, mended_in=(2, 13))
 def _read_class_attribute(load: Any, tx: Any, name: str) -> None:
     """torch 2.11 takes a class's numbers for constants, and does not notice when one has changed."""
     owner = tx.stack[-1]

@@ -33,8 +33,9 @@ _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 @dataclass
-class _Handlers:
-    found: bool = False
+class _Frame:
+    has_handlers: bool = False
+    has_graph: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,14 @@ class Failure:
 
 @intercepts(SubgraphTracer, "create_node", Reach.BACKWARD)
 def _note_handlers(create: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-    handlers = notes(tracer.output_graph, _Handlers)
-    handlers.found = handlers.found or is_under_handler(tracer.output_graph.current_tx)
+    frame = notes(tracer.output_graph, _Frame)
+    frame.has_handlers = frame.has_handlers or is_under_handler(tracer.output_graph.current_tx)
     return create(tracer, *args, **kwargs)
 
 
 @intercepts(OutputGraph, "call_user_compiler", Reach.BACKWARD)
 def _catching(compile_graph: Any, output: Any, module: Any, *args: Any) -> Callable[..., Any]:
-    has_handlers = notes(output, _Handlers).found
+    has_handlers, notes(output, _Frame).has_graph = notes(output, _Frame).has_handlers, True
     if has_handlers or module.graph.find_nodes(op="call_function", target=torch._assert_async):
         note_watched_errors(module)
     graph, code = compile_graph(output, module, *args), _with_positional_parameters(output.root_tx.f_code)
@@ -76,6 +77,10 @@ def _catching(compile_graph: Any, output: Any, module: Any, *args: Any) -> Calla
             return Failure(type(error).__name__, code, has_handlers)
 
     return run
+
+
+def has_graph(output: Any) -> bool:
+    return notes(output, _Frame).has_graph
 
 
 def _with_positional_parameters(code: CodeType) -> CodeType:

@@ -16,7 +16,7 @@ from lowtide.capture.patches.frames import as_written
 from lowtide.capture.patches.intercept import Reach, breaks_as_asked, fallbacks, intercepts
 from lowtide.capture.patches.numpy_values import scalars_as_constants
 from lowtide.capture.patches.recurrent import BETWEEN_GRAPHS
-from lowtide.compat.threads import compiling
+from lowtide.compat.threads import compiling, with_callers_settings
 from lowtide.remarks import Refusal
 
 # Each shape, mode and set of options is one compilation, and past the limit Dynamo runs the code eagerly.
@@ -38,6 +38,7 @@ _UNDER_A_MODE = Refusal("capture", "Dynamo does not compile under a TorchDispatc
 
 
 @intercepts(CatchErrorsWrapper, "__call__", Reach.BACKWARD)
+@with_callers_settings
 def _with_settings(convert: Any, converter: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
     if any_torch_dispatch_mode_on_stack() and not trace_rules.check(frame.f_code):
         fall_back(_UNDER_A_MODE, fallbacks().options)

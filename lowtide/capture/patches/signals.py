@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,28 +9,18 @@ from torch._dynamo.bytecode_transformation import create_call_function, create_i
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.output_graph import OutputGraph
 
-from lowtide.capture.patches.intercept import Reach, intercepts, notes
+from lowtide.capture.patches.intercept import Reach, intercepts
+from lowtide.capture.patches.rerun import has_graph
 from lowtide.execute.signals import release_signals
 
 # The user's handler runs inside it, and must not be compiled.
 release = torch.compiler.disable(release_signals)
 
 
-@dataclass
-class _Frame:
-    has_graph: bool = False
-
-
-@intercepts(OutputGraph, "call_user_compiler", Reach.BACKWARD)
-def _note_graph(compile_graph: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    notes(output, _Frame).has_graph = True
-    return compile_graph(output, *args, **kwargs)
-
-
 @intercepts(OutputGraph, "compile_subgraph", Reach.BACKWARD)
 def _releasing_at_the_end(finish: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
     result = finish(output, *args, **kwargs)
-    if notes(output, _Frame).has_graph:
+    if has_graph(output):
         codegen = PyCodegen(output.root_tx)
         codegen.add_push_null(lambda: codegen.load_import_from(__name__, "release"))
         codegen.extend_output([*create_call_function(0, False), create_instruction("POP_TOP")])
