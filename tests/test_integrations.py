@@ -51,7 +51,7 @@ def assert_split_like_the_whole(model, inputs, name, **tolerance):
         lowtide.apply_passes(model, **OPTIONS)
         torch.testing.assert_close(results(), expected, **tolerance)
         (plan,) = lowtide.explain(model, *inputs).plans
-    assert any(name in each for each in names_in_loops(plan.graph))
+    assert any(name in each for each in names_in_loops(plan.graph)), (plan.graph, plan.refusals)
 
 
 def test_nothing_is_loaded_for_a_library_that_is_not():
@@ -78,16 +78,15 @@ def test_adapters_under_checkpointing_are_one_graph(is_reentrant):
 
 
 def trl_head(model, hidden, targets):
-    utils = importlib.import_module("trl.trainer.utils")
     arguments = 0.7, 32768, 5.0, 1.0, ("entropy", "is_top1"), None, None
     rows = model.layer(hidden).tanh().flatten(0, 1)
-    return utils._ChunkedLogProbFunction.apply(rows, model.head.weight, None, targets.flatten(), *arguments)
+    return model.utils._ChunkedLogProbFunction.apply(rows, model.head.weight, None, targets.flatten(), *arguments)
 
 
 def trl_case(function):
-    pytest.importorskip("trl.trainer.utils")
     model = Calling(function, layer=nn.Sequential(nn.Linear(16, 16)), head=nn.Linear(16, 8000, bias=False))
-    return model, (torch.randn(4, 32, 16), torch.randint(8000, (4, 32)))
+    model.utils = pytest.importorskip("trl.trainer.utils")
+    return model, (torch.randn(4, 128, 16), torch.randint(8000, (4, 128)))
 
 
 def test_trls_head_after_a_graph_gives_the_same_figures_in_less_memory():
@@ -161,6 +160,12 @@ def check_liger():
     parts = {"scale": nn.Parameter(torch.rand(16)), "shift": nn.Parameter(torch.rand(16))}
     model = Calling(liger_block, first=nn.Linear(16, 16), wide=nn.Linear(16, 64), **parts)
     model.ops = importlib.import_module("liger_kernel.ops")
+    tl = importlib.import_module("triton.language")  # the interpreter has no libdevice
+    model.ops.rms_norm.rsqrt = model.ops.layer_norm.rsqrt = lambda x: 1 / tl.sqrt(x)
+    model.ops.geglu.tanh = lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+    interpreter = importlib.import_module("triton.runtime.interpreter")  # nor does it make a tensor of a float
+    convert, number = interpreter._implicit_cvt, type("Number", (float,), {"to": lambda self, _: float(self)})
+    interpreter._implicit_cvt = lambda x: number(x) if type(x) is float else convert(x)
     angles = torch.randn(1, 4, 8).repeat(1, 1, 2)
     assert_split_like_the_whole(model, [torch.randn(3, 4, 16), angles.cos(), angles.sin()], "LigerRopeFunction")
 

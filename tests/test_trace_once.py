@@ -79,7 +79,9 @@ def counts(monkeypatch):
             yield outline
 
     monkeypatch.setattr(backend, "traced_by_layers", counted)
-    monkeypatch.setattr(logging.getLogger("lowtide.capture"), "info", lambda *_, exc_info=False: found.update(["failed"] * exc_info))
+    monkeypatch.setattr(
+        logging.getLogger("lowtide.capture"), "info", lambda *_, exc_info=False: found.update(["failed"] * exc_info)
+    )
     return found
 
 
@@ -114,7 +116,6 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return 2 * gradient
-
 
 
 def reading_layer(number):

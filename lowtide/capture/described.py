@@ -70,7 +70,7 @@ def describe_function(
     registrations.note(f"function {function.__module__}.{function.__qualname__}", (split, sums, flops, scratch))
 
 
-def _kind(argument: Any) -> Hashable:
+def _kind(argument: Any) -> Any:
     if not isinstance(argument, Tensor):
         return type(argument), repr(argument)
     return argument.dtype, argument.requires_grad, _ones(argument)
@@ -141,8 +141,8 @@ class Form:
 
     def _run(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         with ExitStack() as stack:
-            for cast in self._casts:
-                stack.enter_context(torch.autocast(*cast, cache_enabled=False))
+            for device, dtype, is_enabled in self._casts:
+                stack.enter_context(torch.autocast(device, dtype, is_enabled, cache_enabled=False))
             return _tensors_in(function(*self._arguments(tensors)))
 
     def _protected(self, tensors: Sequence[Tensor]) -> list[Tensor]:

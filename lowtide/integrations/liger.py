@@ -29,7 +29,7 @@ for _function, _split in (
 
 describe_function(
     LigerRopeFunction,
-    split="b___, b___, b__, b__, __ -> b___, b___",
+    split="b_t_, b_t_, bt_, bt_, __ -> b_t_, b_t_",
     results=lambda queries, keys, *_: (torch.empty_like(queries), torch.empty_like(keys)),
     overwrites=True,
 )

@@ -50,7 +50,7 @@ class Run:
         return cls(nodes, inputs, calls)
 
 
-def kind_of(example: Any) -> Hashable:
+def kind_of(example: Any) -> Any:
     """All that a trace can depend on, of a fake tensor or a number. Comparing two adds no guard."""
     if not isinstance(example, Tensor):
         return type(example), expression_of(example) if isinstance(example, SYMBOLIC_NUMBERS) else id(example)
@@ -64,7 +64,7 @@ def layout_of(tensor: Tensor) -> tuple[Hashable, ...]:
     return tensor.dtype, tensor.device, shape, stride, expression_of(tensor.storage_offset())
 
 
-def _target(node: fx.Node, attribute: Callable[[str], Any]) -> Hashable:
+def _target(node: fx.Node, attribute: Callable[[str], Any]) -> Any:
     if node.op == "placeholder":
         return kind_of(example_of(node)) if "example_value" in node.meta else None
     if node.op != "get_attr":
@@ -75,7 +75,7 @@ def _target(node: fx.Node, attribute: Callable[[str], Any]) -> Hashable:
     return Run.of(list(body.graph.nodes), lambda name: getattr(body, name)).key, checkpoint_policy_of(body)
 
 
-def _spelled(nest: Any, numbers: dict[fx.Node, int]) -> Hashable:
+def _spelled(nest: Any, numbers: dict[fx.Node, int]) -> Any:
     """With types, since `1`, `1.0` and `True` are equal in Python and not to an op."""
     if isinstance(nest, fx.Node):
         return numbers[nest]

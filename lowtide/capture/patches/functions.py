@@ -65,7 +65,7 @@ def _as_described(description: Description, tx: Any, args: Arguments) -> Variabl
         return None
     with tx.fake_mode:
         form = description.form_of(examples)
-    result = TorchInGraphFunctionVariable(form.op).call_function(tx, tensors, {})
+    result = TorchInGraphFunctionVariable(form.op).call_function(tx, [*tensors], {})
     if not form.is_several:
         return result
     made = iter(result.items if sum(form.present) > 1 else [result])  # type: ignore[attr-defined]

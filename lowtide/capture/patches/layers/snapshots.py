@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 from torch import fx
@@ -46,7 +45,7 @@ class Snapshot:
         is_older = isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting))
         return is_older and self._effects.is_modified(variable)
 
-    def _described(self, item: Any) -> Hashable:
+    def _described(self, item: Any) -> Any:
         if isinstance(item, VariableTracker):
             return self._variable(item.unwrap())
         if isinstance(item, (list, tuple)):
@@ -55,7 +54,7 @@ class Snapshot:
             return self._described([(getattr(key, "vt", key), value) for key, value in item.items()])
         return repr(item) if isinstance(item, _ATOMS) else id(item)
 
-    def _variable(self, variable: Any) -> Hashable:
+    def _variable(self, variable: Any) -> Any:
         if issubclass(type(variable), LazyVariableTracker):
             return variable.source or id(variable)
         if type(variable) is ConstantVariable:
@@ -73,7 +72,7 @@ class Snapshot:
         fields = {name: value for name, value in vars(variable).items() if name not in _BOOKKEEPING}
         return type(variable), variable.source, self._described(fields), attributes
 
-    def _computed(self, variable: Any) -> Hashable:
+    def _computed(self, variable: Any) -> Any:
         """An input of the graph stands only for itself, since the layer could reach it by another way too."""
         example = example_of(node := variable.as_proxy().node)
         if node.op == "placeholder":
