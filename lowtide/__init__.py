@@ -31,7 +31,7 @@ versions.warn_if_untested()
 try:
     from lowtide import moved
     from lowtide.api import apply_passes
-    from lowtide.capture import offloading, update_room
+    from lowtide.capture import hosted_step, offloading, update_room
     from lowtide.checking import MismatchError, Verification, verify
     from lowtide.describing import describe_op
     from lowtide.offsets import plan_offsets
@@ -40,6 +40,7 @@ try:
     from lowtide.report.explain import explain
     from lowtide.report.report import Report
     from lowtide.rewrites.sites import register_rewrite
+    from lowtide.runtime import keeping
     from lowtide.stages import register_pass, unregister
     from lowtide.standalone import run_passes, to_fx
     from lowtide.training.accumulate import Accumulated, accumulate
@@ -47,6 +48,8 @@ try:
 
     moved.keep_old_names()
     offloading.listen()
+    hosted_step.listen()
+    keeping.listen()
     update_room.listen()
     summary.listen()
     unmet.listen()

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lowtide.capture.function import compile_function
 from lowtide.capture.module import CompiledForward, compile_module
-from lowtide.capture.offloading import offload_state_of
+from lowtide.capture.offloading import follow
 from lowtide.capture.optimizer import CompiledStep, compile_optimizer
 from lowtide.capture.torchscript import CompiledScriptModule, compile_script_module
 from lowtide.capture.trial_steps import failure_of_small_steps
@@ -44,8 +44,8 @@ def apply_passes(target: Any = _NOTHING, /, **options: Any) -> Any:
     check_calibration()
     if is_untested() and (error := failure_of_small_steps(parsed.executor)):
         return unrewritten(error, target, **options)
-    if isinstance(target, nn.Module) and parsed.offloads("optimizer"):
-        offload_state_of(target.parameters())
+    if isinstance(target, nn.Module):
+        follow(target, parsed)
     if isinstance(target, (ScriptModule, CompiledScriptModule)):
         return compile_script_module(target, parsed)
     if isinstance(target, nn.Module):

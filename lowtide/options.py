@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 EXECUTORS = ("inductor", "aten")
-OFFLOADS = ("optimizer", "activations")
+OFFLOADS = ("optimizer", "activations", "gradients", "weights")
 # The attribute in which a compiled function has its options.
 MARK = "_lowtide_compiled"
 

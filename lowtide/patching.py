@@ -25,6 +25,8 @@ class Need(Enum):
     COMPILING = "compiling"
     BACKEND = "being torch.compile's backend"
     COPIES = "copying compiled modules"
+    HOSTING = "tensors on the host"
+    MOVING = "seeing a model move to an accelerator"
     LAZY_OUTPUTS = "lazy outputs"
     OFFLOADING = "offloading the state of any optimizer"
     OPTIMIZERS = "knowing when optimizers step"

@@ -194,6 +194,20 @@ class Policy:
 
     # --- Offloading. A smaller activation is not worth a transfer.
     smallest_stashed: int = 64 << 10
+    # The same for the elements of a matrix that is a weight, a gradient or state.
+    fewest_hosted: int = 1 << 12
+    # An update, or an elementwise op, takes at most these bytes of each hosted tensor to the device at a time.
+    piece_bytes: int = 32 << 20
+    # A hosted input stays for its next use if at most this share of all of them comes in meanwhile.
+    visit_share: float = 1 / 8
+    # A written one leaves after the update that it is part of, which is taken to have at most this many more ops.
+    longest_update: int = 32
+    # A budget moves a kind of tensor unasked only if that frees these bytes, beyond two of the largest.
+    least_moved_bytes: int = 64 << 20
+    # If anything has to move, more does, until this share of the limit holds the rest and three of the largest weight.
+    resident_share: float = 0.8
+    # Frozen weights that fit beside a plan stay on the device, but leave this share of the limit free.
+    unkept_share: float = 0.05
 
     # --- The arena.
     # A smaller tensor fragments nothing, and is quicker from the allocator.

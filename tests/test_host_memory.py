@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from lowtide.hosting import host_memory
+from lowtide.hosting.host_memory import available_bytes
 from lowtide.measure.meter import MIB
-from lowtide.runtime import host_memory
-from lowtide.runtime.host_memory import available_bytes
 
 PLENTY = 1 << 40
 

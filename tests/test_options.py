@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import lowtide
 from lowtide import errors
 from lowtide.capture import torchscript
-from lowtide.execute.homes import is_home
+from lowtide.hosting.homes import is_home
 
 ATEN = {"executor": "aten", "strict": True}
 OFFLOAD = {"offload": "optimizer", **ATEN}

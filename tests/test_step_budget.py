@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import lowtide
 from lowtide import errors
+from lowtide.hosting import host_memory
 from lowtide.measure.meter import MIB, working_bytes
-from lowtide.runtime import host_memory
 from lowtide.runtime.shares import Demand, Need, common_share
 from tests.helpers import fired
 

@@ -20,7 +20,7 @@ from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.heads import compile_before_head
 from lowtide.capture.joint import read_joint
 from lowtide.capture.layers.tracing import traced_by_layers
-from lowtide.capture.offloading import choose_among
+from lowtide.capture.offloading import making_room, place_where_they_are
 from lowtide.capture.overrides import in_effect
 from lowtide.capture.preconditions import unmark_bodies, with_preconditions
 from lowtide.capture.repeatable import recipe_for
@@ -44,6 +44,7 @@ from lowtide.execute.signals import hold_signals
 from lowtide.graph.from_fx import UnsupportedGraphError
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ops import Family, info_of
+from lowtide.hosting.tensor import Hosted
 from lowtide.options import Options
 from lowtide.patching import Need, install_patches
 from lowtide.progress import progress
@@ -86,8 +87,8 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         install_patches()
         private_folder()  # before Inductor loads anything
-        if self.options.offloads("optimizer"):
-            choose_among(inputs)  # a head's weight may reach no plan
+        with undisturbed():  # here, since a head's weight may reach no plan. Dynamo makes its guards afterwards.
+            place_where_they_are(inputs, self.options, trains=torch.is_grad_enabled())
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):
             return Transaction(flatten_list_inputs(module, inputs, self))
         if may_differentiate_once_too_often(module):
@@ -109,7 +110,9 @@ class Backend:
             announce = partial(fall_back, Refusal("capture", reason, hint="that graph runs unrewritten"), options)
             # Inductor's backward has no second derivative, and does not stop at a returned activation.
             is_trained = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
-            is_generated = options.executor == "inductor" and not is_trained
+            is_generated = options.executor == "inductor" and not (
+                is_trained or any(isinstance(x, Hosted) for x in inputs)
+            )
             run = partial(stock_inductor, module, inputs) if is_generated else partial(op_by_op, module)
         except Exception as error:
             why = Refusal("capture", survive(error, "capture", "The graph runs eagerly", strict=options.strict))
@@ -134,7 +137,9 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], options: Options) ->
     writes = convention.writes_inputs
     as_written = _as_written if writes and has_watched_errors(module) else op_by_op(module)
     leaner = _as_written if replacing_nodes(module) else as_written  # only the code itself frees what it replaces
-    run = unless_leaner(_undoing_draws(run, drawing), _refused(leaner, lambda: None, writes=writes))
+    run = unless_leaner(
+        making_room(_undoing_draws(run, drawing), prepared.lifted), _refused(leaner, lambda: None, writes=writes)
+    )
     if writes:
         instead = _refused(as_written, partial(fall_back, OVERLAP, options), writes=True)
         run = unless_inputs_overlap(run, instead, prepared, convention)

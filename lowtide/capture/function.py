@@ -23,15 +23,14 @@ def compile_function(function: Callable[..., Any], options: Options) -> Callable
     """The result is a plain function, so that it binds as a method and keeps the name and signature."""
     if isinstance(function, FunctionType) and function in _compiled:  # applying again replaces the options
         function = function.__wrapped__  # type: ignore[attr-defined]
-    compiled, offload = compile_callable(function, options), options.offloads("optimizer")
-    apart = UpdatesApart(options)
+    compiled, apart = compile_callable(function, options), UpdatesApart(options)
 
     @wraps(function, updated=("__dict__",) if isinstance(function, FunctionType) else ())
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # part of a larger graph
             note_foreign_caller()
             return function(*args, **kwargs)
-        with tracing_steps(offload=offload, apart=apart):
+        with tracing_steps(options, apart):
             return compiled(*args, **kwargs)
 
     _compiled.add(run)

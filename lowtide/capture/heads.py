@@ -19,7 +19,7 @@ from lowtide.capture.scalars import Compiler
 from lowtide.compat.autograd import is_differentiated_as_usual, is_in_backward
 from lowtide.compat.batching import is_wrapped
 from lowtide.compat.dataless import has_data
-from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
+from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves, tree_map
 from lowtide.compat.dynamo_graphs import (
     ENTER_AUTOCAST,
     EXIT_AUTOCAST,
@@ -30,6 +30,7 @@ from lowtide.compat.dynamo_graphs import (
 )
 from lowtide.compat.subclass import composite_kernel
 from lowtide.compat.symbolic import hint_of
+from lowtide.hosting.tensor import Hosted
 from lowtide.lazy import rules
 from lowtide.lazy.forms import is_constant
 from lowtide.lazy.memory import Record
@@ -253,12 +254,15 @@ class _Recorder(Interpreter):
 
     def _run_head(self, node: Node) -> Any:
         args, kwargs = self.fetch_args_kwargs_from_env(node)
+        fetched = {id(x): x.clone() for x in tree_leaves((args, kwargs)) if isinstance(x, Hosted)}
+        args, kwargs = tree_map(lambda x: fetched.get(id(x), x), (args, kwargs))
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         head = partial(self._call, node)
         is_plain = all(type(operand) in (Tensor, nn.Parameter) for operand in operands)
         if not is_plain or is_in_backward() or not is_differentiated_as_usual():
             return head(*args, **kwargs)
-        result = recorded_head(self.site, head, args, kwargs, [self.env[each] for each in node.meta["private"]])
+        private = [*(self.env[each] for each in node.meta["private"]), *fetched.values()]
+        result = recorded_head(self.site, head, args, kwargs, private)
         if memory := memory_of(result):
             self.records += memory.records
             detail = f"the output {list(result.shape)} records what is done to it, and the record is compiled"

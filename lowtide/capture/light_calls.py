@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lowtide.compat.dataless import has_data
 from lowtide.compat.dispatch import tree_leaves
+from lowtide.hosting.tensor import Hosted
 from lowtide.options import Options
 from lowtide.policy import policy
 from lowtide.remarks import Refusal
@@ -36,7 +37,8 @@ def why_light(module: nn.Module, args: Any, kwargs: Mapping[str, Any], options: 
     weights = [weight for weight in module.parameters() if not nn.parameter.is_lazy(weight)]
     if not weights:
         return None
-    held, widest = sum(weight.nbytes for weight in weights), max(max(x.shape, default=1) for x in weights)
+    held = sum(weight.nbytes for weight in weights if not isinstance(weight, Hosted))
+    widest = max(max(weight.shape, default=1) for weight in weights)
     tensors += [each for holder in holders for each in vars(holder).values() if isinstance(each, Tensor)]
     nbytes = max(_widened_bytes(tensor, widest) for tensor in tensors)
     if nbytes >= policy().light_share * (_limit(options, weights[0], held) - held):

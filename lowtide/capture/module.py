@@ -16,6 +16,7 @@ from torch import nn
 
 from lowtide.capture.dynamo import compile_callable
 from lowtide.capture.light_calls import why_light
+from lowtide.capture.offloading import place_where_they_are
 from lowtide.capture.overrides import is_running_eagerly, running_eagerly
 from lowtide.capture.padding import expect_other_lengths
 from lowtide.capture.patches import is_in_our_call
@@ -92,7 +93,7 @@ class CompiledForward(BoundToModule):
         # By the class's own method, which a library may replace later.
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._compiled_for_replicas: dict[Any, Callable[..., Any]] = {}
-        self._was_called = False
+        self._was_called, self._placed_for = False, set[bool]()
         install_patches(Need.COPIES)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +111,9 @@ class CompiledForward(BoundToModule):
                 return self._original()(*args, **kwargs)
         if not self._compiled and self.options.allows("padded_lengths"):
             expect_other_lengths(args, kwargs)
+        if (trains := torch.is_grad_enabled()) not in self._placed_for:
+            self._placed_for.add(trains)
+            place_where_they_are(self.module.parameters(), self.options, trains=trains)
         with adapted(self.module, strict=self.options.strict):
             return self._compile()(*args, **kwargs)
 

@@ -11,21 +11,20 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lowtide.capture.offloading import offload_if_chosen, offload_state_of
+from lowtide.capture.offloading import offload_if_chosen
 from lowtide.capture.update import Update, plain_step, uninterrupted
 from lowtide.compat.optimizers import SchedulerAware, note_step, without_schedulers_wrapper
 from lowtide.options import Options
 from lowtide.runtime.optimizers import weights_of
+from lowtide.runtime.placement import choose_among
 
 
 def compile_optimizer(optimizer: Optimizer, options: Options) -> Optimizer:
-    if options.offloads("activations"):
-        raise ValueError('an optimizer has no activations: give offload="activations" to the model or the whole step')
-    if options.offloads("optimizer"):
-        offload_state_of(weights_of(optimizer))
-        offload_if_chosen(optimizer)
-    step = CompiledStep(optimizer, options)
-    vars(optimizer).update(step=step, __getstate__=step.state_of_optimizer)
+    for kind in filter(options.offloads, ("activations", "gradients", "weights")):
+        raise ValueError(f'an optimizer cannot move {kind}: give offload="{kind}" to the model or the whole step')
+    CompiledStep(optimizer, options).install()
+    choose_among(weights_of(optimizer), options)
+    offload_if_chosen(optimizer)
     return optimizer
 
 
@@ -52,6 +51,9 @@ class CompiledStep(SchedulerAware):
             return uninterrupted(partial(plain_step, self.optimizer, self.replaced), args, kwargs)
         offload_if_chosen(self.optimizer)
         return self._update(*call)
+
+    def install(self) -> None:
+        vars(self.optimizer).update(step=self, __getstate__=self.state_of_optimizer)
 
     def state_of_optimizer(self) -> dict[str, Any]:
         """Stands in for `Optimizer.__getstate__`, which leaves the instance's attributes out of every copy."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowtide.capture.host_state import EagerMoves, step_offloaded
+from lowtide.capture.host_state import step_offloaded
 from lowtide.compat.arithmetic import is_being_traced, number_in
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, note_step
 
@@ -19,12 +19,11 @@ from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, note_
 def step_with_hooks(step: Callable[..., Any], moves_state: bool, /, *args: Any, **kwargs: Any) -> Any:
     optimizer = args[0]
     for hook in hooks_before_step(optimizer):
-        if not isinstance(hook, EagerMoves) and (replaced := hook(optimizer, args, kwargs)) is not None:
+        if (replaced := hook(optimizer, args, kwargs)) is not None:
             args, kwargs = replaced
     result = step_offloaded(step, *args, **kwargs) if moves_state else step(*args, **kwargs)
     for hook in hooks_after_step(optimizer):
-        if not isinstance(hook, EagerMoves):
-            hook(optimizer, args, kwargs)
+        hook(optimizer, args, kwargs)
     return result
 
 

@@ -13,14 +13,13 @@ from torch.optim import Optimizer
 
 from lowtide.capture.fallbacks import fall_back
 from lowtide.capture.function import compile_function
-from lowtide.capture.host_state import is_offloaded
 from lowtide.capture.patches import UntraceableError, as_one_graph
 from lowtide.capture.stretches.programs import Programs
 from lowtide.capture.stretches.recorder import Recorder, can_record
 from lowtide.execute.signals import holding_signals
 from lowtide.options import Options
 from lowtide.remarks import Refusal, note_refusal
-from lowtide.runtime.optimizers import weights_of
+from lowtide.runtime.optimizers import uses_the_host, weights_of
 
 # The `step` that an optimizer's instance has of its own, if any.
 OwnStep = Callable[..., Any] | None
@@ -50,8 +49,8 @@ class Update:
     @torch.compiler.disable
     def _in_stretches(self, obstacle: Refusal, optimizer: Optimizer, own: OwnStep, args: Any, kwargs: Any) -> Any:
         step = partial(plain_step, optimizer, own)
-        # No budget counts what is kept between stretches, and offloaded state is moved by hooks.
-        is_refused = isinstance(self._options.budget, int) or is_offloaded(optimizer) or not can_record()
+        # No budget counts what is kept between stretches, and no stretch moves what is on the host.
+        is_refused = isinstance(self._options.budget, int) or uses_the_host(optimizer) or not can_record()
         if is_refused or self._programs.refusal:
             as_written = replace(obstacle, reason=f"the optimizer runs as written: {obstacle.reason}")
             fall_back(self._programs.refusal or as_written, self._options)

@@ -100,18 +100,12 @@ def watcher_of_subclass(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-def has_other_holders(tensor: Tensor) -> bool:
-    """Whether another tensor shares its memory, such as one that a backward has saved."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
-
-
-def can_be_called_early(node: Any) -> bool:
-    """Whether this backward will add to an existing `.grad` through `node`, and nobody can tell who calls it."""
+def can_be_called_early(node: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether this backward will add to a `.grad` of these `kinds` through `node`, and nobody can tell who calls it."""
     leaf = getattr(node, "variable", None)
     if leaf is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return False
-    if type(total := leaf.grad) is not Tensor or total.is_sparse or has_python_hooks(node):
+    if type(total := leaf.grad) not in kinds or total.is_sparse or has_python_hooks(node):
         return False
     return will_run(node)
 

@@ -14,6 +14,7 @@ from torch.library import _scoped_library
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from lowtide.compat.attention import attention_as_on_gpu
+from lowtide.compat.storages import swap
 from lowtide.compat.threads import Switch
 
 aten = torch.ops.aten
@@ -62,18 +63,11 @@ def as_fake(metas: Sequence[Tensor]) -> Iterator[None]:
             vars(twin).update(vars(meta), _is_param=isinstance(meta, nn.Parameter))
             if meta.is_leaf and meta.grad is not None:
                 twin.grad = fake(meta.grad)
-            _swap(meta, twin)
-            stack.callback(_swap, meta, twin)
+            swap(meta, twin)
+            stack.callback(swap, meta, twin)
         if torch.get_default_device().type == "meta":
             stack.enter_context(torch.device("cpu"))
         yield
-
-
-def _swap(a: Tensor, b: Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a tensor that a compiler has a weak reference to."""
-    a.__class__, b.__class__ = b.__class__, a.__class__
-    a.__dict__, b.__dict__ = b.__dict__, a.__dict__
-    torch._C._swap_tensor_impl(a, b)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "TorchDispatchMode",
     "aliased_arguments",
     "named_arguments",
+    "return_and_correct_aliasing",
     "tree_flatten",
     "tree_leaves",
     "tree_map",

@@ -32,10 +32,25 @@ def without_schedulers_wrapper(optimizer: Optimizer) -> Callable[..., Any] | Non
 
 def step_for(optimizer: Optimizer, weights: Collection[Tensor]) -> None:
     """A step of one of torch's optimizers on only these weights, without its hooks."""
-    part, chosen = object.__new__(type(optimizer)), set(weights)
+    chosen = set(weights)
     groups = [group | {"params": [x for x in group["params"] if x in chosen]} for group in optimizer.param_groups]
-    vars(part).update(vars(optimizer), param_groups=groups)
-    type(optimizer).step.__wrapped__(part)  # type: ignore[attr-defined]
+    _step_with(optimizer, param_groups=groups)
+
+
+def step_on(optimizer: Optimizer, group: dict[str, Any], states: dict[Tensor, dict[str, Any]]) -> None:
+    """The same on other weights, which have these `states` and the settings of `group`."""
+    _step_with(optimizer, param_groups=[group | {"params": list(states)}], state=states)
+
+
+def step_of(kind: Any) -> Callable[..., Any]:
+    """A class's `step` without its hooks, which torch adds when the first instance is made."""
+    return kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
+
+
+def _step_with(optimizer: Optimizer, **changes: Any) -> None:
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), **changes)
+    step_of(type(optimizer))(twin)
 
 
 def hooks_before_step(optimizer: Optimizer) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ import torch
 
 from lowtide.compat.footprint import Event
 from lowtide.cost.lanes import added_seconds
-from lowtide.cost.layers import in_other_layers, is_pick_of_inputs
+from lowtide.cost.layers import in_other_layers, in_transit, is_pick_of_inputs
 from lowtide.cost.lifetimes import Lifetime
 from lowtide.cost.timing import Costs, Time, Timer, turn_seconds
 from lowtide.graph.intrinsics import (
@@ -45,8 +45,7 @@ class Estimate:
     """Per kernel: its op, its scratch bytes (for a loop, the body's peak) and its time. `held` is the inputs' bytes.
 
     All bytes are those of the fullest device. If the graph uses accelerators, `cards` has the inputs' bytes on each,
-    and the host's memory does not count. `at_home` is the bytes of the inputs that are offloaded. `linked` is the
-    bytes that go to the host and come from it, in all.
+    and the host's memory does not count. `linked` is the bytes that go to the host and come from it, in all.
     """
 
     ops: Sequence[Op]
@@ -55,7 +54,6 @@ class Estimate:
     lifetimes: Sequence[Lifetime]
     held: int
     cards: Mapping[torch.device, int] = field(default_factory=dict)
-    at_home: int = 0
     linked: int = 0
 
     @cached_property
@@ -254,23 +252,21 @@ def _handed_out(graph: Graph, around: Surroundings, kernels: list[Kernel]) -> It
     yield from ((value, len(kernels)) for value in kept)
 
 
-def _held(graph: Graph, lifetimes: Sequence[Lifetime], sizes: Sizes) -> tuple[int, dict[torch.device, int], int]:
-    """An estimate's `held`, `cards` and `at_home`."""
-    homes = set(map(home_of, starts_in(graph)))
-    homes.update(*(stack.counterparts.get(home, ()) for stack in graph.stacks for home in homes))
+def _held(graph: Graph, lifetimes: Sequence[Lifetime], sizes: Sizes) -> tuple[int, dict[torch.device, int]]:
+    """An estimate's `held` and `cards`."""
+    homes = {*map(home_of, starts_in(graph)), *graph.hosting.inputs}
     held = dict.fromkeys((each.value.device for each in lifetimes), 0)
     for value in graph.inputs:
         held[value.device] = held.get(value.device, 0) + (0 if value in homes else value.nbytes(sizes))
     cards = {device: nbytes for device, nbytes in held.items() if not target_of(device).is_cpu}
-    at_home = sum(value.nbytes(sizes) for value in graph.inputs if value in homes)
-    return max((cards or held).values(), default=0), cards, at_home
+    return max((cards or held).values(), default=0), cards
 
 
 def _for_all_layers(estimate: Estimate, graph: Graph) -> Estimate:
     if not graph.stacks:
         return estimate
     times = [seconds * copies(graph, op) for op, seconds in zip(estimate.ops, estimate.times, strict=True)]
-    others = in_other_layers(graph, estimate.ops, estimate.lifetimes)
+    others = [*in_other_layers(graph, estimate.ops, estimate.lifetimes), *in_transit(graph, estimate.ops)]
     return replace(estimate, times=times, lifetimes=[*estimate.lifetimes, *others])
 
 

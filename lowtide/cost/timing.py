@@ -17,7 +17,7 @@ from lowtide.graph.kinds import is_heavy, is_low_precision, is_pointwise, is_red
 from lowtide.graph.ops import Family, Kind, Scratch, info
 from lowtide.graph.ops.arguments import reduced_dims
 from lowtide.graph.sizes import Size, Sizes, concrete, evaluate
-from lowtide.graph.transfers import NEW_HOME, START_OUT, WAIT_IN, Transfer, device_of, is_start
+from lowtide.graph.transfers import LEND, NEW_HOME, START_OUT, WAIT_IN, Transfer, device_of, is_start
 from lowtide.target.devices import target_of
 from lowtide.target.kernels import Kernel
 from lowtide.target.machines import Machine, machine_for
@@ -30,7 +30,7 @@ _TILE, _SHORTEST_PIECE = 128, 512
 # What a reduction down columns loses to the cache, as a share of an unvectorised loop's time.
 _COLUMNWISE = 0.25
 # The ops that may copy a tensor between the host and an accelerator, and wait for that.
-_COPIES = {"_to_copy", "device_put", "copy_", "fetch", "evict"}
+_COPIES = {"_to_copy", "device_put", "copy_", "evict"}
 
 
 class Time(NamedTuple):
@@ -85,7 +85,7 @@ class Timer:
     def time(self, kernel: Kernel, allocated: int) -> Time:
         """`allocated` is the bytes of new memory that it writes to."""
         op = kernel.op
-        if op.target is CUT or isinstance(op.target, (Constant, OnDemand)) or not op.values:
+        if op.target is CUT or op.target is LEND or isinstance(op.target, (Constant, OnDemand)) or not op.values:
             return Time(0.0, 0.0)
         if op.target is NEW_HOME or isinstance(op.target, Transfer):
             return Time(self._transfer_seconds(op), 0.0, linked=self._touched(op.result) if is_start(op) else 0)

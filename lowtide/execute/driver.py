@@ -33,8 +33,9 @@ from lowtide.graph.intrinsics import (
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.out_forms import out_form
 from lowtide.graph.sizes import Sizes
-from lowtide.graph.transfers import NEW_HOME, NewHome, Transfer, device_of, home_of, starts_in
+from lowtide.graph.transfers import NEW_HOME, OnHost, Transfer, device_of, home_of, starts_in
 from lowtide.graph.views import views_for
+from lowtide.hosting.homes import Pool
 from lowtide.lazy.programs import DEFERRED, Site
 from lowtide.lazy.starts import deferred_output
 from lowtide.options import Options
@@ -73,15 +74,16 @@ def runnable(graph: Graph, options: Options, owned: Collection[Value] = (), *, i
     code = Code(graph.inputs, steps, graph.outputs)
     run, lines = code.compile(), [0, *code.last_lines]
     run = noting_partial_updates(run, lines[writes[0]]) if writes else run
-    if is_step and (devices := _devices_with_lasting_homes(graph)):
+    if devices := _devices_with_lasting_homes(graph):
         run = host.finishing_transfers(run, devices)
     return never_repeated(run) if is_step and any(isinstance(op.target, Collective) for op in graph.ops) else run
 
 
 def _devices_with_lasting_homes(graph: Graph) -> set[torch.device]:
     """Those that transfer to or from a home which the caller holds, and may read or write as soon as the graph ends."""
-    passing = {op.result for op in graph.ops if op.target is NEW_HOME and not op.kwargs["lasts"]}
-    return {device_of(start) for start in starts_in(graph) if graph.root(home_of(start)) not in passing}
+    lasting = {op.result for op in graph.ops if op.target is NEW_HOME and op.kwargs["lasts"]}
+    lasting.update(graph.hosting.inputs)
+    return {device_of(start) for start in starts_in(graph) if graph.root(home_of(start)) in lasting}
 
 
 def _recorded(draw: Op, state: Op) -> Op:
@@ -102,7 +104,9 @@ def _step(op: Op, options: Options, sizes: Sizes) -> Op | Step:
         )
     if isinstance(target, Constant):
         return op.but(target=lambda: target.tensor)
-    if isinstance(target, (Transfer, NewHome)):
+    if target is NEW_HOME:
+        return op.but(target=Pool.shared().new_home)
+    if isinstance(target, (Transfer, OnHost)):
         return op.but(target=getattr(host, str(target)))
     if target is ACCUMULATE:
         return op.but(target=lambda node, gradient: node(gradient))

@@ -34,7 +34,7 @@ from lowtide.graph.intrinsics import (
 from lowtide.graph.ir import Graph, Intrinsic, Op, Value, map_leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Sizes, is_symbolic
-from lowtide.graph.transfers import NewHome, Transfer
+from lowtide.graph.transfers import OnHost, Transfer
 from lowtide.graph.views import views_for
 
 aten = torch.ops.aten
@@ -147,7 +147,7 @@ class Writer:
                 {"noun": op.target.noun, "is_index_error": op.target.error is IndexError},
             )
         elif isinstance(target, Intrinsic):
-            target = getattr(host, str(target)) if isinstance(target, (Transfer, NewHome)) else _FUNCTIONS[target]
+            target = getattr(host, str(target)) if isinstance(target, (Transfer, OnHost)) else _FUNCTIONS[target]
         elif target in RESHAPES:  # a rewrite may have changed the strides that made a view possible
             target = aten.reshape.default
         if op.is_ordered or op.writes or not op.values or target is fx_calls.recorded:

@@ -221,6 +221,21 @@ class Stack:
     outputs: list[tuple[int, ...]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Hosting:
+    """The `inputs` that live on the host, and the positions of the `gradients` that go there.
+
+    With `stashes`, each layer's input may wait there too.
+    """
+
+    inputs: tuple[Value, ...] = ()
+    gradients: frozenset[int] = frozenset()
+    stashes: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.inputs or self.gradients or self.stashes)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """`sizes` are the values of the symbols that it is planned for. It is right for other values too."""
@@ -230,6 +245,7 @@ class Graph:
     outputs: tuple[Any, ...]
     sizes: Sizes = field(default_factory=dict)
     stacks: tuple[Stack, ...] = ()
+    hosting: Hosting = Hosting()
 
     @cached_property
     def producer(self) -> dict[Value, Op]:
@@ -289,7 +305,7 @@ class Graph:
         return repr(map_leaves((types, calls), lambda x: number[x] if isinstance(x, Value) else text_of(x)))
 
     def but(self, **changes: Any) -> Graph:
-        changes |= {name: tuple(new) for name, new in changes.items() if name != "sizes"}
+        changes |= {name: tuple(new) for name, new in changes.items() if name not in ("sizes", "hosting")}
         return replace(self, **changes)
 
     def replacing(self, replacements: Mapping[Op, Iterable[Op]]) -> Graph:

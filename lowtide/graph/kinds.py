@@ -9,7 +9,7 @@ from lowtide.graph.intrinsics import ADD_PRODUCT, Constant, OnDemand
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.ops import Kind, info
 from lowtide.graph.ops.arguments import reduced_dims as reduced_dims
-from lowtide.graph.transfers import NewHome
+from lowtide.graph.transfers import OnHost
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -22,7 +22,7 @@ PRODUCTS_WITH_BIAS = {aten.addmm.default, aten.baddbmm.default}
 @remembered
 def allocates(op: Op) -> bool:
     """Whether its results are new memory on the device."""
-    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand, NewHome))
+    return not op.traits.aliases_first and not isinstance(op.target, (Constant, OnDemand, OnHost))
 
 
 @remembered
@@ -73,10 +73,6 @@ def is_plain_add(op: Op) -> bool:
     if op.target is not aten.add.Tensor or op.named["alpha"] != 1:
         return False
     return all(isinstance(x, Value) and (x.shape, x.dtype) == (op.result.shape, op.result.dtype) for x in op.args)
-
-
-def is_fetch(op: Op) -> bool:
-    return str(op.target) == "lowtide.fetch.default"
 
 
 def is_eviction(op: Op) -> bool:

@@ -7,7 +7,8 @@
 A transfer is *under way* from its start to its wait. The wait names both of its ends, so a pass that respects reads and
 writes keeps them alive and unchanged until then, without knowing about transfers.
 
-Only the device waits, unless the wait has the keyword `on_host`.
+Only the device waits, unless the wait has the keyword `on_host`. A home may be a `Hosted` tensor, and with the keyword
+`hosted`, `wait_out` gives one.
 """
 
 from __future__ import annotations
@@ -35,18 +36,24 @@ class Transfer(Intrinsic):
         return self.name
 
 
-class NewHome(Intrinsic):
-    """An empty home for its operand. With the keyword `lasts` it goes to the caller, and else it serves one step."""
+@dataclass(frozen=True, eq=False)
+class OnHost(Intrinsic):
+    """Makes a tensor on the host, and takes none of the device. `name` is its function in `execute/host.py`."""
+
+    name: str
 
     def __str__(self) -> str:
-        return "new_home"
+        return self.name
 
 
 _WRITES_FIRST = Traits(aliases_first=True, written=((0, "self"),))
 
 START_OUT, WAIT_OUT = Transfer("start_out", _WRITES_FIRST), Transfer("wait_out", _WRITES_FIRST)
 START_IN, WAIT_IN = Transfer("start_in"), Transfer("wait_in", _WRITES_FIRST)
-NEW_HOME = NewHome()
+# An empty home for its operand. With the keyword `lasts` it goes to the caller, and else it serves one step.
+NEW_HOME = OnHost("new_home")
+# A clone of a hosted tensor.
+LEND = OnHost("lend")
 
 _WAIT_FOR = {START_OUT: WAIT_OUT, START_IN: WAIT_IN}
 
@@ -89,7 +96,7 @@ def overwritten_by(op: Op) -> list[Value]:
 
 def touches_data(op: Op) -> bool:
     """False for the ops that only name a tensor, or hand it on."""
-    return not (op.is_view or op.target is CUT or isinstance(op.target, (Port, NewHome)))
+    return not (op.is_view or op.target is CUT or isinstance(op.target, (Port, OnHost)))
 
 
 def waits_too_weak(graph: Graph) -> Iterator[tuple[Op, Op]]:

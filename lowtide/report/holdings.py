@@ -40,6 +40,6 @@ class Holdings:
     def kind(self, given: Input) -> str:
         if given.is_weight or given.storage in self.weights:
             return "weights"
-        if given.storage in self.optimizer_state or given.storage in self.buffers:
+        if given.hosted or given.storage in self.optimizer_state or given.storage in self.buffers:
             return "state"
         return "gradients" if given.storage in self.gradients else "inputs"

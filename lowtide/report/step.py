@@ -40,11 +40,10 @@ def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan]
     """The bytes of each kind that the step does not make. `plans` has one for each run; None means unrewritten."""
     held: Counter[str] = Counter()
     for given in recording.inputs:
-        held[holdings.kind(given)] += 0 if given.is_computed else given.lasting
+        held[holdings.kind(given)] += 0 if given.is_computed else given.lasting + (given.hosted if plans is None else 0)
     if holdings.job:
         held["state"] += holdings.job.state
     held["gradients"] += sum(earlier_gradients(recording).values())
-    held["state"] -= sum(plan.estimate.at_home for plan in plans or ())
     return held
 
 

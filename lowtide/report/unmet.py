@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
-from lowtide.compat.dispatch import tree_leaves
 from lowtide.errors import warn_once
 from lowtide.runtime import optimizers, steps
 from lowtide.runtime.job import temporary_bytes
-from lowtide.runtime.optimizers import is_offloaded_state, weights_of
+from lowtide.runtime.optimizers import weights_of
 from lowtide.runtime.storages import storages_in
 from lowtide.units import size_text
 
@@ -42,8 +41,7 @@ def _check_update(optimizer: Optimizer) -> None:
     if read.isdisjoint(storages_in(weights)):
         return
     held = step.ledger.held.on(weights[0].device, has_data=True).total
-    fetched = sum(each.nbytes for each in tree_leaves(list(optimizer.state.values())) if is_offloaded_state(each))
-    if (peak := held + fetched + temporary_bytes(optimizer, weights)) > step.ledger.budget:
+    if (peak := held + temporary_bytes(optimizer, weights)) > step.ledger.budget:
         warn_once(
             f"update over {step.ledger.budget}",
             f"the update of {type(optimizer).__name__} runs outside the compiled code, and may reach {size_text(peak)} "

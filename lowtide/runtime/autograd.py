@@ -24,6 +24,7 @@ from lowtide.compat.ddp import active_ddp
 from lowtide.compat.subclass import without_subclass_functions
 from lowtide.compat.unwrapping import Plain
 from lowtide.graph.intrinsics import cut_of, eager_reads_of
+from lowtide.hosting.tensor import Hosted
 from lowtide.passes.backward.deliveries import order_of_arrival
 from lowtide.runtime.arrivals import Arrivals, are_awaited, baton, chained
 from lowtide.runtime.lists import Listing
@@ -173,4 +174,4 @@ def _accumulators(ctx: Any) -> dict[int, Any]:
     addable = ctx.runner.addable
     edges = dict(zip(ctx.tensor_positions, ctx.next_functions, strict=True)) if addable else {}
     nodes = {at: edges[owner][0] for at, owner in zip(addable, ctx.graph.parts.owners(addable), strict=True)}
-    return {position: node for position, node in nodes.items() if can_be_called_early(node)}
+    return {position: node for position, node in nodes.items() if can_be_called_early(node, (Tensor, Hosted))}

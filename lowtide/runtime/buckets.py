@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.futures import Future
 from torch.optim import Optimizer
 
-from lowtide.compat.autograd import function_of, has_other_holders, nodes_behind, unpacks_with_a_hook
+from lowtide.compat.autograd import function_of, nodes_behind, unpacks_with_a_hook
 from lowtide.compat.ddp import watching_buckets, why_unwatchable
 from lowtide.compat.optimizers import hooks_after_step, hooks_before_step, step_for, without_schedulers_wrapper
+from lowtide.compat.storages import is_sole_holder
 from lowtide.execute.failures import note_partial_update
 from lowtide.execute.signals import hold_signals, release_signals
 from lowtide.policy import policy
@@ -101,7 +102,7 @@ class _Updates:
     def _update(self, weights: list[Tensor], reduction: Future[Tensor]) -> None:
         reduction.wait()
         # Code that read a weight without giving it a gradient may have its backward yet to come.
-        weights = [weight for weight in weights if not has_other_holders(weight)]
+        weights = [weight for weight in weights if is_sole_holder(weight)]
         self.updated += weights
         limit, batch = policy().updated_together_bytes, list[Tensor]()
         for weight in weights:

@@ -19,6 +19,7 @@ from lowtide.compat.dispatch import TorchDispatchMode, tree_leaves
 from lowtide.compat.dynamo_graphs import ENTER_AUTOCAST, EXIT_AUTOCAST, has_transform, replacing_nodes
 from lowtide.compat.functions import is_custom_function
 from lowtide.compat.symbolic import expression_of, undisturbed
+from lowtide.graph.ops import info_of
 from lowtide.graph.sizes import Sizes, concrete, evaluate
 from lowtide.runtime.storages import storage_of
 from lowtide.target.scratch import scratch_of_call
@@ -205,7 +206,7 @@ class _Counting(TorchDispatchMode):
                 self._known.add(storage)
                 self._add(nbytes := int(storage.nbytes()))
                 weakref.finalize(storage, self._add, -nbytes)
-        if tensors and func.namespace == "aten":
+        if tensors and (func.namespace == "aten" or callable(info_of(func).scratch)):
             scratch = scratch_of_call(tensors[0].device, func, args, kwargs or {}, results)
             self.peak = max(self.peak, self.live + scratch)
         return results

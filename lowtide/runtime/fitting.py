@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -87,6 +86,7 @@ class Fitting:
     def runner(self, sizes: Sizes, args: Sequence[Any], room: Room) -> Runner:
         choice = self._known(sizes, room) or self._planned(sizes, args, room)
         if (over := self._figures(choice, sizes).peak_in(room) - room.most) > 0 and choice.runner.has_data:
+            self._program.ask_for_room(args)
             _warn_of_excess(over, room)
         return choice.runner
 
@@ -137,7 +137,13 @@ class Fitting:
         goal = Goal(room.budget, aims=tuple(aims))
         # A hook may also keep the gradient, so a budget in bytes does not count on its being dropped.
         around = Around(self.calls, room.adds and self._program.is_worth_planning_to_add(args))
-        check = partial(_check_budget, room.budget) if isinstance(self.budget, int) else lambda _: None
+
+        def check(planned: Plan) -> None:
+            if peak(planned) > room.most:
+                self._program.ask_for_room(args)
+            if isinstance(self.budget, int):
+                _check_budget(room.budget, planned)
+
         runner = self._program.new_runner(
             sizes, args, around, lambda plan_for: plan_for(goal), check, min(room.most, room.budget)
         )

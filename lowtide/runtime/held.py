@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.compat.saved_tensors import saved_behind
-from lowtide.runtime.host_memory import available_bytes
-from lowtide.runtime.optimizers import existing, is_offloaded_state
+from lowtide.hosting.cells import kept_bytes
+from lowtide.hosting.host_memory import available_bytes
+from lowtide.hosting.tensor import Hosted
+from lowtide.runtime.optimizers import existing
 from lowtide.runtime.storages import StorageRef, reference, storages_of
 from lowtide.target.devices import target_of
 
@@ -39,6 +41,8 @@ class Held:
 
     def note(self, values: Iterable[Any]) -> None:
         for tensor in (value for value in values if isinstance(value, Tensor)):
+            if isinstance(tensor, Hosted) and isinstance(tensor, nn.Parameter):  # for its gradient and its state
+                self._weights[reference(tensor.untyped_storage())] = weakref.ref(tensor)
             for storage in map(reference, storages_of(tensor)):
                 if isinstance(tensor, nn.Parameter):
                     self._weights[storage] = weakref.ref(tensor)
@@ -55,7 +59,7 @@ class Held:
 
     def on(self, device: torch.device, *, has_data: bool) -> InUse:
         if device.type == "cuda" and has_data:
-            return InUse(allocated := torch.cuda.memory_allocated(device), allocated)
+            return InUse(allocated := allocated_bytes(device), allocated)
         tensors = (each for each in self._lasting() if isinstance(each, Tensor) and each.device == device)
         lasting = {storage for each in tensors for storage in storages_of(each)}
         passing = {each() for each, where in self._others.items() if where == device} - lasting
@@ -70,15 +74,19 @@ class Held:
         for weight in (each() for each in list(self._weights.values())):
             if weight is not None:
                 yield from (weight, weight.grad)
-                state = tree_leaves([optimizer.state.get(weight) for optimizer in optimizers])
-                yield from (each for each in state if not is_offloaded_state(each))
+                yield from tree_leaves([optimizer.state.get(weight) for optimizer in optimizers])
+
+
+def allocated_bytes(device: torch.device) -> int:
+    """Without the copies of hosted weights, which give way to any plan. A CPU's allocator does not know."""
+    return torch.cuda.memory_allocated(device) - kept_bytes(device) if device.type == "cuda" else 0
 
 
 def free_bytes(device: torch.device) -> int | None:
     """What a plan may take on `device` beyond what is there now. None if the device does not say."""
     if device.type != "cuda" and not target_of(device).is_cpu:
         return None
-    in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
+    in_use = allocated_bytes(device)
     return usable_bytes(device, in_use, has_data=True) - in_use
 
 

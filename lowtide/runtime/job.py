@@ -10,7 +10,9 @@ from torch.optim import SGD, Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.compat.optimizers import SchedulerAware
-from lowtide.runtime.optimizers import existing, is_offloaded_state, offloaded, weights_of
+from lowtide.hosting.choices import keeps_gradient
+from lowtide.hosting.tensor import Hosted
+from lowtide.runtime.optimizers import existing, offloaded, weights_of
 from lowtide.runtime.storages import storages_in
 
 # Adam has two of a weight's size at a time.
@@ -33,9 +35,9 @@ class Job(NamedTuple):
             entry for optimizer, own in owned for each in own for entry in tree_leaves(optimizer.state.get(each))
         ]
         to_come = sum(_state_to_come(optimizer, own) for optimizer, own in owned)
-        state = _bytes_of(entry for entry in present if not is_offloaded_state(entry)) + to_come
+        state = _bytes_of(present) + to_come
         temporaries = max((temporary_bytes(optimizer, own) for optimizer, own in owned), default=0)
-        return cls(_bytes_of(weights), state, to_come, temporaries, bool(owned))
+        return cls(full_bytes(filter(keeps_gradient, weights)), state, to_come, temporaries, bool(owned))
 
     def beside_the_graph(self, *, adds: bool) -> int:
         """`adds` says that the weights have gradients from an earlier batch."""
@@ -58,7 +60,7 @@ def temporary_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
     is_compiled = isinstance(vars(optimizer).get("step"), SchedulerAware)
     if is_in_place or is_compiled or settings.get("fused"):
         return 0
-    sizes, foreach = storages_in(weights).values(), settings.get("foreach", False)
+    sizes, foreach = [full_bytes([weight]) for weight in weights], settings.get("foreach", False)
     takes_all_at_once = foreach or (foreach is None and not weights[0].is_cpu)
     return sum(sizes) if takes_all_at_once else _TEMPORARIES * max(sizes)
 
@@ -76,16 +78,21 @@ def _state_to_come(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
         return 0
     wanted = set(weights)
     return sum(
-        _moments(group) * _bytes_of(weight for weight in group["params"] if weight in wanted)
+        moments_of(group) * full_bytes(weight for weight in group["params"] if weight in wanted)
         for group in optimizer.param_groups
     )
 
 
-def _moments(settings: dict[str, Any]) -> int:
+def moments_of(settings: dict[str, Any]) -> int:
     """How many tensors of a weight's size an optimizer will keep, going by the settings that torch's own have."""
     if "betas" in settings:
         return 3 if settings.get("amsgrad") else 2
     return ("eps" in settings) + bool(settings.get("momentum"))
+
+
+def full_bytes(weights: Iterable[Tensor]) -> int:
+    """Those on the host count too."""
+    return sum(weight.nbytes if isinstance(weight, Hosted) else _bytes_of([weight]) for weight in set(weights))
 
 
 def _bytes_of(tensors: Iterable[Any]) -> int:

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from lowtide.compat.borrowing import borrow
 from lowtide.compat.dataless import has_data
+from lowtide.hosting.tensor import Hosted, lent
 
 
 def can_be_lent(weight: Any) -> bool:
     """A clone keeps the whole storage, so the weight must be all of it."""
+    if isinstance(weight, Hosted):
+        return True
     if type(weight) is not nn.Parameter or weight.is_sparse or weight.untyped_storage().nbytes() != weight.nbytes:
         return False
     return not has_data(weight) or borrow(weight) is not None
@@ -23,5 +26,7 @@ def can_be_lent(weight: Any) -> bool:
 
 def loan_of(weight: Tensor) -> Tensor:
     """A copy if the weight can no longer be lent, as after NumPy has come to view it."""
+    if isinstance(weight, Hosted):
+        return lent(weight)
     loan = borrow(weight) if has_data(weight) else weight
     return weight.detach().clone() if loan is None else loan

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lowtide.execute.homes import is_home
+from lowtide.hosting.choices import keeps_gradient
+from lowtide.hosting.tensor import Hosted
 from lowtide.patching import Need, declare, wrapping
 
 # One that has never stepped may hold state all the same, from a checkpoint.
@@ -21,7 +22,8 @@ existing: WeakSet[Optimizer] = WeakSet()
 offloaded: WeakSet[Optimizer] = WeakSet()
 # How often each has stepped.
 stepped: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-# The first are called when an optimizer has been made or loaded, and before each step. The others, after each step.
+# Called when an optimizer has been made or loaded; then, and before each step; and after each step.
+first_listeners: list[Callable[[Optimizer], None]] = []
 early_listeners: list[Callable[[Optimizer], None]] = []
 listeners: list[Callable[[Optimizer], None]] = []
 
@@ -30,8 +32,11 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def is_offloaded_state(entry: Any) -> bool:
-    return type(entry) is Tensor and entry.layout is torch.strided and is_home(entry)
+def uses_the_host(optimizer: Optimizer) -> bool:
+    weights = weights_of(optimizer)
+    return optimizer in offloaded or any(
+        isinstance(x, Hosted) or not keeps_gradient(x) for x in weights if x.requires_grad
+    )
 
 
 def before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -51,6 +56,8 @@ def _noting(set_up: Callable[..., None], optimizer: Optimizer, *args: Any, **kwa
     set_up(optimizer, *args, **kwargs)
     if _has_own_state(optimizer):
         existing.add(optimizer)
+        for listener in first_listeners:
+            listener(optimizer)
         before_step(optimizer)
 
 

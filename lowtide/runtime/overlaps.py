@@ -14,6 +14,7 @@ from torch import Tensor
 from lowtide.compat.borrowing import address_of
 from lowtide.compat.dataless import has_data
 from lowtide.compat.unwrapping import plain_tensors_in
+from lowtide.hosting.tensor import to_read
 from lowtide.runtime.storages import storage_of, storages_of
 
 Pair = tuple[int, int]
@@ -40,7 +41,7 @@ def _tensors(args: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
     for at, arg in enumerate(args):
         for tensor in plain_tensors_in(arg) if isinstance(arg, Tensor) else ():
             if storage_of(tensor).nbytes() and tensor.numel() and has_data(tensor):
-                yield at, tensor
+                yield at, to_read(tensor)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -12,12 +12,14 @@ from lowtide.compat.aot import Returns
 from lowtide.cost.estimate import Footprint, Model
 from lowtide.graph.intrinsics import Surroundings, cut_of
 from lowtide.graph.ir import Graph
+from lowtide.graph.sizes import Sizes
 from lowtide.graph.unify import unified
 from lowtide.options import Options
 from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.recompute.exposure import worth_lending
 from lowtide.runtime.full_masks import with_ones
+from lowtide.runtime.placement import Placed
 from lowtide.runtime.plans import cached_plan
 from lowtide.search.pick import Goal
 from lowtide.search.placing import with_arena
@@ -41,14 +43,20 @@ class Around(NamedTuple):
     free: int | None = None
 
 
-class Planning:
+class Assumed(NamedTuple):
     """`expected` are the positions of the tangents that backward will get. The inputs at `ones` are full of ones."""
 
-    def __init__(
-        self, joint: Graph, returns: Returns | None, expected: frozenset[int], ones: frozenset[int], options: Options
-    ) -> None:
-        graph, self.conditions = unified(joint)
-        self.original, self.assumed = with_ones(graph, ones), (joint.sizes, expected, ones)
+    sizes: Sizes
+    expected: frozenset[int]
+    ones: frozenset[int]
+    placed: Placed
+
+
+class Planning:
+    def __init__(self, joint: Graph, returns: Returns | None, assumed: Assumed, options: Options) -> None:
+        graph, self.conditions = unified(joint.but(sizes=assumed.sizes))
+        graph, expected = with_ones(graph, assumed.ones), assumed.expected
+        self.original, self.assumed = graph.but(hosting=assumed.placed.hosting_of(graph)), assumed
         self._options = replace(options, budget=None, quiet=False)
         self._graph, self._spare = self.original, frozenset(self.original.returned)
         self._spare_positions: frozenset[int] = frozenset()

@@ -22,6 +22,7 @@ from lowtide.execute.generated import footprint_of
 from lowtide.graph.intrinsics import cut_of, surroundings_of
 from lowtide.graph.sizes import Sizes
 from lowtide.graph.validate import InvalidGraphError
+from lowtide.hosting.choices import keeps_gradient
 from lowtide.options import Options
 from lowtide.passes.backward.surroundings import surrounded
 from lowtide.passes.backward.tangents import likely_tangents, specialised
@@ -37,7 +38,8 @@ from lowtide.runtime.job import Job, trained_among
 from lowtide.runtime.joint import Callers, Joint
 from lowtide.runtime.loans import can_be_lent
 from lowtide.runtime.outgrown import has_outgrown, is_right_for, remembered
-from lowtide.runtime.planning import Around, Planning
+from lowtide.runtime.placement import OutOfRoom, Placed, can_make_room
+from lowtide.runtime.planning import Around, Assumed, Planning
 from lowtide.runtime.recording import current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
@@ -75,7 +77,7 @@ class Program:
         self.in_eager, self.site = in_eager, Savings.of_next_graph(options, has_backward=returns is not None)
         self.callers, self.has_break, self._around = callers, has_break, Around()
         self._planning: Planning | None = None
-        self._has_added = False
+        self._has_added, self._placed, self.may_ask_for_room = False, Placed(), True
         self._expected = likely_tangents(joint.graph, returns.with_tangent) if returns else frozenset()
         self._seen: frozenset[int] = frozenset()
         self._ones = padding_masks(joint.graph) if options.allows("causal") and callers.calls == 1 else frozenset()
@@ -116,6 +118,9 @@ class Program:
         # repeat a call after that.
         if self._ones and (has_saved_tensor_hooks() or not are_all_ones(inputs, self._ones)):
             self._ones = frozenset()
+            self._forget()
+        if (placed := Placed.of(inputs, has_backward=self.returns is not None)) != self._placed:
+            self._placed = placed
             self._forget()
         step, sizes = current_step(), self.joint.sizes(inputs)
         self._latest = sizes
@@ -161,7 +166,7 @@ class Program:
             self._around = around = around._replace(lent=self._lendable(planning, args))
             graph, conditions = planning.original, planning.conditions
             planned = search(lambda goal: planning.plan(goal, around, self._footprint))
-            if is_real and not any(map(is_wrapper, args)):
+            if is_real and not (graph.hosting or any(map(is_wrapper, args))):
                 planned = or_as_written(planned, self.options, self.in_eager, self.calls, is_last=self.gives_a_loss)
             planned = replace(planned, conditions=[*conditions, *planned.conditions])
 
@@ -177,6 +182,16 @@ class Program:
                 reason = survive(error, "dividing the plan", "The graph runs unrewritten", strict=self.options.strict)
             unrewritten, refusals = (planned.unrewritten, planned.before), [Refusal("passes", reason)]
             return runner(Plan(*unrewritten, *unrewritten, planned.executor, sizes, (), refusals, planned.conditions))
+
+    @property
+    def trains(self) -> bool:
+        return self.returns is not None or self._differentiates
+
+    def ask_for_room(self, args: Sequence[Any]) -> None:
+        """No plan fits. It raises `OutOfRoom` if more could go to the host, unless a checkpoint may repeat the call."""
+        may_ask = self.may_ask_for_room and not (is_in_backward() or has_saved_tensor_hooks())
+        if may_ask and can_make_room(args, self.device, trains=self.trains):
+            raise OutOfRoom(self)
 
     def estimate(self, planned: Plan, sizes: Sizes) -> Estimate:
         if sizes == planned.sizes:
@@ -215,7 +230,7 @@ class Program:
         """Whether its weights have gradients from an earlier batch, and those are large enough to change the plan."""
         if not self.returns or not all(weight.grad is not None for weight in trained_among(args)):
             return False
-        return sum(weight.nbytes for weight in trained_among(args)) >= policy().added_gradient_bytes
+        return sum(x.nbytes for x in trained_among(args) if keeps_gradient(x)) >= policy().added_gradient_bytes
 
     def _forget(self) -> None:
         self._runners, self._chosen = [], {}
@@ -279,6 +294,8 @@ class Program:
 
         def search(plan_for: Callable[[Goal], Plan]) -> Plan:
             planned = self.site.kept(plan_for(goal), lambda budget: plan_for(Goal(budget)))
+            if around.free is not None and planned.estimate.working > around.free:
+                self.ask_for_room(args)
             self.site.note(planned, self.refusals)
             return planned
 
@@ -287,10 +304,9 @@ class Program:
 
     def _planning_at(self, sizes: Sizes) -> Planning:
         """Only the latest is kept, since a frontier holds every candidate's graph."""
-        kept = self._planning
-        if kept is None or kept.assumed != (sizes, self._expected, self._ones):
-            graph = self.joint.graph.but(sizes=sizes)
-            kept = self._planning = Planning(graph, self.returns, self._expected, self._ones, self.options)
+        kept, assumed = self._planning, Assumed(sizes, self._expected, self._ones, self._placed)
+        if kept is None or kept.assumed != assumed:
+            kept = self._planning = Planning(self.joint.graph, self.returns, assumed, self.options)
         return kept
 
 

@@ -23,7 +23,7 @@ from lowtide.compat.subclass import without_subclass_functions
 from lowtide.compat.watching import Watch, watches_asked_for, when_backward_ends
 from lowtide.errors import LowtideError, warn_once
 from lowtide.execute.failures import generators_set_to
-from lowtide.execute.host import fetch, finish_transfers
+from lowtide.hosting.link import finish_transfers
 from lowtide.lazy.recorder import memory_of
 from lowtide.remarks import Edit, Refusal, Rewrite, note_refusal, note_rewrite
 from lowtide.runtime.eager import Changes
@@ -362,7 +362,7 @@ class _OnHost:
 
     def take(self) -> Tensor:
         finish_transfers([self.device])
-        return fetch(self.home, self.device)
+        return self.home.to(self.device, copy=True)
 
 
 class _Graft(torch.autograd.Function):

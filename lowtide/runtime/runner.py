@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from lowtide.execute.codegen import Runnable
 from lowtide.execute.driver import runnable
 from lowtide.execute.hollow import hollow
 from lowtide.graph.intrinsics import cut_of
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ir import Graph, Hosting, Value
 from lowtide.graph.sizes import Sizes, concrete
 from lowtide.graph.validate import InvalidGraphError, validate_alone
 from lowtide.options import Options
@@ -28,6 +28,8 @@ from lowtide.passes.backward.existing_gradients import adding_into
 from lowtide.passes.backward.halves import halves_of
 from lowtide.passes.backward.tangents import specialised
 from lowtide.passes.defer_scale import loss_tangent
+from lowtide.passes.host.propose import with_hosted_moved
+from lowtide.passes.host.results import with_gradients_moved
 from lowtide.passes.loops.last import with_last_part_written_out, with_last_rows
 from lowtide.remarks import Refusal, note_refusal
 from lowtide.runtime.saved import modified
@@ -63,7 +65,6 @@ class Runner:
         self.addable: list[int] = []
         # A wrong guess is corrected at the next forward. Until then, backward should not lose what the plan saves.
         self._stays_lean = is_guess and has_data and plan.estimate.working < _WORTH_KEEPING * plan.before.working
-        self._runnable: Callable[..., Runnable] = runnable if has_data else hollow
         self.plan, self.expected, self._original, self._options = plan, expected, original, options
         self._has_arena = has_data and isinstance(plan, PlacedPlan)
         self._backwards: dict[Any, Runnable] = {}
@@ -159,9 +160,16 @@ class Runner:
         with arena.serving():
             return list(map(arena.moved_out, self._backwards[key](saved, sizes)))
 
+    def _runnable(self, graph: Graph, options: Options, *args: Any, **kwargs: Any) -> Runnable:
+        """A reserve, or a plan that was given up, has no transfers yet."""
+        graph = with_hosted_moved(graph.but(hosting=Hosting(self._original.hosting.inputs)))
+        return (runnable if self.has_data else hollow)(graph, options, *args, **kwargs)
+
     def _with_last_part(self, steady: frozenset[int]) -> tuple[Runner | None, Refusal | None]:
         plan = self.plan
-        if not self.has_data or self._has_arena or (graph := with_last_part_written_out(plan.graph, steady)) is None:
+        if not self.has_data or self._has_arena or plan.graph.hosting:
+            return None, None
+        if (graph := with_last_part_written_out(plan.graph, steady)) is None:
             return None, None
         before, after = (Model(plan.executor, each.sizes).estimate(each).working for each in (plan.graph, graph))
         if after - before > _room(plan, self._options, _LAST_PART_SHARE):
@@ -190,7 +198,7 @@ class Runner:
 
     def _lean_backward(self, present: frozenset[int], sizes: Sizes) -> Runnable | None:
         key = present, *sizes.values()
-        if self.halves.reserve and key not in self._lean:
+        if self.halves.reserve and not self._original.hosting and key not in self._lean:
             with undisturbed():
                 graph = self._unrewritten_backward(present, sizes)
                 self._lean[key] = lean_backward(graph, self._original, self._options)
@@ -199,7 +207,7 @@ class Runner:
     def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
         assert self.halves.reserve
         graph = self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
-        return _verified(graph, self._original)
+        return _verified(with_gradients_moved(graph), self._original)
 
 
 def _verified(graph: Graph, original: Graph) -> Graph:

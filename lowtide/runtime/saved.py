@@ -18,8 +18,8 @@ from lowtide.compat.autograd import (
 )
 from lowtide.compat.dataless import has_data
 from lowtide.compat.unwrapping import is_wrapper
-from lowtide.execute.host import finish_transfers
 from lowtide.graph.transfers import device_of, starts_in
+from lowtide.hosting.link import finish_transfers
 from lowtide.passes.backward.halves import Halves
 from lowtide.runtime.loans import loan_of
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.compat.unwrapping import plain_tensors_in
+from lowtide.hosting.tensor import Hosted
 from lowtide.lazy.tensor import LazyTensor
 
 # References to one storage are equal, and those to different storages never are, even once these are freed.
@@ -26,6 +27,7 @@ class Input(NamedTuple):
     requires_grad: bool
     shard: int | None = None  # for a weight that is gathered for this graph, the bytes that the rank keeps
     has_gradient: bool = False
+    hosted: int = 0  # its bytes, if they are on the host instead
 
     @property
     def lasting(self) -> int:
@@ -41,11 +43,12 @@ def inputs_in(args: Iterable[Any], *, is_first: bool, share: float | None = None
     for tensor in (arg for arg in args if isinstance(arg, Tensor)):
         is_weight, is_computed = isinstance(tensor, nn.Parameter), not (is_first or tensor.is_leaf)
         has_gradient = is_weight and tensor.grad is not None
-        for storage in storages_of(tensor):
-            nbytes = storage.nbytes()
+        for part in plain_tensors_in(tensor):
+            storage, hosted = storage_of(part), part.nbytes if isinstance(part, Hosted) else 0
+            nbytes = 0 if hosted else storage.nbytes()
             shard = int(share * nbytes) if share and is_weight else None
             given = Input(reference(storage), nbytes, is_weight, is_computed, tensor.requires_grad, shard, has_gradient)
-            inputs.append(given)
+            inputs.append(given._replace(hosted=hosted) if hosted else given)
     return inputs
 
 
@@ -55,8 +58,8 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage:
 
 
 def storages_of(tensor: Tensor) -> Iterator[torch.UntypedStorage]:
-    """A subclass may have several."""
-    return map(storage_of, plain_tensors_in(tensor))
+    """Those on its device. A subclass may have several."""
+    return (storage_of(part) for part in plain_tensors_in(tensor) if not isinstance(part, Hosted))
 
 
 def storages_in(values: Iterable[Any]) -> dict[StorageRef, int]:

@@ -18,6 +18,7 @@ from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.layers.unfold import unfolded
 from lowtide.graph.validate import InvalidGraphError, validate
 from lowtide.passes.host.overlap import with_transfers_overlapped
+from lowtide.passes.host.propose import with_hosted_moved
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.passes.recompute.exposure import with_exposed_copied
 from lowtide.policy import NARROW, changed_policy, policy
@@ -54,7 +55,8 @@ class Search:
         self.traced = shorter if is_one_chain(shorter) else graph
         self.rewritten = self._candidate(self.traced, rewrites)  # with the early stages, once those have run
         self.first = self._candidate(partitioned(self.traced, context), rewrites)
-        self.baseline = baseline or self.first.estimate
+        moved = with_hosted_moved(self.first.graph) if graph.hosting else None
+        self.baseline = baseline or (self.model.estimate(moved) if moved else self.first.estimate)
         self.forms: dict[Graph, Sequence[Form]] = {}
         self.drafts: dict[Candidate, Candidate] = {}
         self.divisible: dict[Candidate, tuple[Callable[[float], Proposal], Candidate]] = {}

@@ -43,13 +43,13 @@ class Frontier:
         """The plan for `goal`, with its peak by the `exact` model, and the search that found it."""
         may_be_free = self._context.options.shard_size is None and not has_wishes()
         if not goal.limits:
-            is_tiny = goal.budget is None and self.unrewritten.estimate.working < policy().tiny_bytes
+            is_tiny = goal.budget is None and self._traced.baseline.working < policy().tiny_bytes
             points = self.points(Reach.FREE if is_tiny and may_be_free else Reach.TIMELY, bar)
             best, search = self._final(points, goal, exact)
             return search.finished(best, exact), search
         for reach in Reach if may_be_free else (Reach.TIMELY, Reach.ALL):
             points = self.points(reach, bar)
-            most_seconds = self._slowdown(reach) * self.unrewritten.estimate.seconds
+            most_seconds = self._slowdown(reach) * self._traced.baseline.seconds
             if reach is not Reach.ALL:
                 points = {point: search for point, search in points.items() if point.seconds <= most_seconds}
             if reach is Reach.ALL or any(point.peak <= goal.limits[0] for point in front(points)):
@@ -81,7 +81,7 @@ class Frontier:
 
     def _explored(self, reach: Reach, bar: Progress) -> Points:
         """The roots are the graph as traced and its restructured form, each in every folding, and each in parts."""
-        unrewritten, changed, slowdown = self.unrewritten.estimate, self._changed, self._slowdown(reach)
+        unrewritten, changed, slowdown = self._traced.baseline, self._changed, self._slowdown(reach)
         points: Points = {}
         if changed:
             foldings = self._fold(changed.graph)
@@ -132,7 +132,7 @@ class Frontier:
     def _has_lost(self, best: Setting) -> bool:
         """Whether its compiled code needs more than the graph was predicted to need before any rewrite."""
         can_go_back = self._context.options.shard_size is None and bool(best.rules)
-        return can_go_back and best.peak > policy().clearly_more * self.unrewritten.estimate.peak
+        return can_go_back and best.peak > policy().clearly_more * self._traced.baseline.peak
 
     def _pick(self, points: Sequence[Setting], goal: Goal) -> Setting:
-        return pick(points, goal, self.unrewritten.estimate)
+        return pick(points, goal, self._traced.baseline)

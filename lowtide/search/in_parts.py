@@ -39,6 +39,8 @@ def search_in_parts(whole: Search, pool: Sequence[Setting], fold: Folder, bar: P
         return None
     if policy().part_samples is None and not _could_win(whole, pool):
         return None
+    if whole.original.hosting.inputs:  # each part would fetch every weight again
+        return None
     if options.arena:
         context.refuse("parts", "an arena cannot serve loops within loops", hint="arena=False may need less memory")
         return None

@@ -10,13 +10,14 @@ from typing import Any
 from lowtide.compat.threads import collecting_seldom
 from lowtide.cost.estimate import Estimate, Footprint, Model
 from lowtide.errors import survive
-from lowtide.graph.ir import Graph, Value
+from lowtide.graph.ir import Graph, Hosting, Value
 from lowtide.graph.layers.runs import EntangledError
 from lowtide.graph.sizes import Sizes
 from lowtide.options import Options
+from lowtide.passes.host.propose import with_hosted_moved
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.progress import Progress, progress
-from lowtide.proposals import Context
+from lowtide.proposals import Candidate, Context
 from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.folding import foldings, unfolded_only
 from lowtide.search.frontier import Frontier
@@ -102,6 +103,9 @@ class Planner:
             self._frontier = Frontier(graph, context, unfolded_only)
             best, search = self._frontier.chosen(goal, exact, bar)
         unrewritten = self._frontier.unrewritten if best.rewrites else best
+        if graph.hosting:
+            on_device = unrewritten.graph.but(hosting=Hosting())
+            unrewritten = Candidate(on_device, model.estimate(on_device), ())
         return Plan(
             best.graph,
             best.estimate,
@@ -112,11 +116,11 @@ class Planner:
             best.rewrites,
             list(context.refusals),
             [*context.scope.conditions(), *search.conditions()] if model.sizes else [],
-            graph if unrewritten.graph.stacks else None,
+            graph.but(hosting=Hosting()) if unrewritten.graph.stacks else None,
         )
 
     def _unrewritten(self, reason: str | None = None) -> Plan:
-        graph, model = self._graph, self._context.model
+        graph, model = with_hosted_moved(self._graph), self._context.model
         estimate, refusals = model.estimate(graph), [Refusal("passes", reason)] if reason else []
         return Plan(graph, estimate, graph, estimate, model.executor, graph.sizes, (), refusals)
 

@@ -8,6 +8,7 @@ from lowtide.graph.intrinsics import ACCUMULATE
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
+from lowtide.passes.host.results import on_its_device
 
 
 def adding_into(backward: Graph, positions: Sequence[int]) -> Graph:
@@ -19,7 +20,7 @@ def adding_into(backward: Graph, positions: Sequence[int]) -> Graph:
     last_touch = {backward.root(x): op for op in backward.ops if not op.is_view for x in (*op.operands, *op.values)}
     after: dict[Op | None, list[Op]] = {}
     for position in positions:
-        gradient, outputs[position] = outputs[position], None
+        gradient, outputs[position] = on_its_device(backward, outputs[position]), None
         nodes.append(Value(f"accumulator_{position}"))
         # The driver runs the addition. Inductor would move them all to the end, and hold every gradient until then.
         addition = Op(ACCUMULATE, (nodes[-1], gradient), {}, ())

@@ -11,7 +11,7 @@ from collections import defaultdict
 from lowtide.cost.estimate import Estimate
 from lowtide.graph.intrinsics import passed_along
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import allocates, is_eviction, is_fetch
+from lowtide.graph.kinds import allocates, is_eviction
 from lowtide.graph.layers.ports import Enter, Port
 from lowtide.graph.layers.runs import bytes_in_all_layers, copies
 from lowtide.graph.simplify import escaping, without_dead_code
@@ -23,13 +23,13 @@ from lowtide.target.devices import target_of
 from lowtide.target.machines import machine_for
 
 
-def worth_moving(graph: Graph, estimate: Estimate) -> list[Value]:
+def worth_moving(graph: Graph, estimate: Estimate, *, only_inputs: bool) -> list[Value]:
     """Every layer's input, and then the earliest other tensors, as many as the link can carry during forward."""
     if (boundary := _boundary(graph)) == len(graph.ops):
         return []
     ports = (value for op in graph.ops if isinstance(op.target, Port) for value in op.operands)
-    state = (op.result for op in graph.ops if is_fetch(op) or is_eviction(op))
-    staying = {*map(graph.root, (*escaping(graph), *ports)), *graph.written, *state}
+    state = (op.result for op in graph.ops if is_eviction(op))
+    staying = {*map(graph.root, (*escaping(graph), *ports)), *graph.written, *state, *graph.hosting.inputs}
     has_accelerator = any(not target_of(value.device).is_cpu for value in graph.inputs)
 
     def can_move(value: Value) -> bool:
@@ -46,7 +46,7 @@ def worth_moving(graph: Graph, estimate: Estimate) -> list[Value]:
         maker = graph.producer[value]
         if allocates(maker) and can_move(value) and (value not in read_at_once or copies(graph, maker) > 1):
             needed = bytes_in_all_layers(graph, value) / machine_for(value.device).link
-            if needed <= seconds or isinstance(maker.target, Enter):
+            if (needed <= seconds and not only_inputs) or isinstance(maker.target, Enter):
                 chosen.append(value)
                 seconds -= needed
     return chosen

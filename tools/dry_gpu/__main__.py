@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from tools.dry_gpu.build import LIBRARY, driver_folder
-from tools.dry_gpu.state import CARD, VALUES
+from tools.dry_gpu.state import CARD, HOST_RAM, VALUES
 
 _HERE = Path(__file__).resolve().parent
 
@@ -45,12 +45,13 @@ def main() -> None:
     parser.add_argument("--card", choices=["t4", "4090", "a100", "h100"], default="h100")
     parser.add_argument("--values", action="store_true", help="compute real values on the CPU; for small tensors")
     parser.add_argument("--ram", type=int, default=12, metavar="GIB", help="the most RAM for each process")
+    parser.add_argument("--host-ram", type=float, default=512, metavar="GIB", help="the RAM that seems free to pin")
     parser.add_argument("-m", nargs=argparse.REMAINDER, dest="module", help="a module to run, and its arguments")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
     args = parser.parse_args()
     if not (args.module or args.script):
         parser.error("give a script, or -m and a module")
-    variables = environment(args.card, args.values)
+    variables = environment(args.card, args.values) | {HOST_RAM: str(int(args.host_ram * 2**30))}
     # A count that is read back from the device can be garbage. A MemoryError is better than a machine out of RAM.
     resource.setrlimit(resource.RLIMIT_DATA, (args.ram << 30, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     os.execve(sys.executable, [sys.executable, *(["-m", *args.module] if args.module else args.script)], variables)

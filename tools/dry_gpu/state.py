@@ -11,7 +11,7 @@ from functools import cache
 from tools.dry_gpu.build import LIBRARY
 
 # Environment variables, so that they reach the driver and child processes.
-CARD, VALUES = "DRY_GPU_CARD", "DRY_GPU_VALUES"
+CARD, VALUES, HOST_RAM = "DRY_GPU_CARD", "DRY_GPU_VALUES", "DRY_GPU_HOST_RAM"
 
 
 def is_active() -> bool:

@@ -16,6 +16,7 @@ from lowtide.capture.patches import (  # noqa: F401
     exporting,
     frames,
     functions,
+    hosted,
     lapses,
     lazy_outputs,
     logs,

@@ -44,7 +44,7 @@ class Reach(IntEnum):
 
 class _Thread(threading.local):
     reach = Reach.NONE
-    offload = False
+    options = Options()
     apart: UpdatesApart | None = None
     is_whole = False
     cleanups = ExitStack()
@@ -63,16 +63,16 @@ class UntraceableError(Exception):
 
 
 @contextmanager
-def tracing_steps(*, offload: bool = False, apart: UpdatesApart | None = None) -> Iterator[None]:
-    outer = _thread.reach, _thread.offload, _thread.apart, _thread.cleanups
-    _thread.reach, _thread.offload, _thread.apart = Reach.STEPS, offload, apart
+def tracing_steps(options: Options, apart: UpdatesApart | None = None) -> Iterator[None]:
+    outer = _thread.reach, _thread.options, _thread.apart, _thread.cleanups
+    _thread.reach, _thread.options, _thread.apart = Reach.STEPS, options, apart
     try:
         with releasing_signals(), ExitStack() as _thread.cleanups:
             if apart:
                 apart.put_in_place(_thread.cleanups)
             yield
     finally:
-        _thread.reach, _thread.offload, _thread.apart, _thread.cleanups = outer
+        _thread.reach, _thread.options, _thread.apart, _thread.cleanups = outer
 
 
 def after_the_call(cleanup: Callable[[], None]) -> None:
@@ -113,8 +113,8 @@ def fallbacks() -> Fallbacks:
     return _thread.fallbacks
 
 
-def wants_offload() -> bool:
-    return _thread.offload
+def options_of_step() -> Options:
+    return _thread.options
 
 
 def breaks_as_asked() -> AbstractContextManager[Any]:

@@ -9,22 +9,26 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lowtide.capture.host_state import is_offloaded
+from lowtide.capture.host_state import host_state_of
 from lowtide.capture.patches.intercept import Arguments, after_the_call, inline, python_object
+from lowtide.hosting.tensor import Hosted
+from lowtide.runtime.optimizers import offloaded
 
 
 def create_state(tx: Any, init_group: Callable[..., Any], args: Arguments) -> None:
     """`args` are those of the traced call of `init_group`: the optimizer, a group, and lists to fill."""
     optimizer = python_object(args[0])
     is_read = id(optimizer.state) in tx.output.side_effects.id_to_variable  # then Dynamo holds its own copy
-    if is_read or is_offloaded(optimizer) or "state_steps" not in init_group.__code__.co_varnames:
+    if is_read or "state_steps" not in init_group.__code__.co_varnames:
         return
     flags = inline(tx, _have_gradients, args[:1], {}).as_python_constant()
     for group, have in zip(optimizer.param_groups, flags, strict=True):
         for weight, has_gradient in zip(group["params"], have, strict=True):
-            if has_gradient and weight not in optimizer.state and type(weight) in (Tensor, nn.Parameter):
+            if has_gradient and weight not in optimizer.state and type(weight) in (Tensor, nn.Parameter, Hosted):
                 after_the_call(partial(_drop_unless_stepped, optimizer, weight))
                 _create(init_group, optimizer, {**group, "params": [weight]}, len(args) - 2)
+                if optimizer in offloaded:
+                    host_state_of(optimizer, weight)
 
 
 def _have_gradients(optimizer: Optimizer) -> list[list[bool]]:

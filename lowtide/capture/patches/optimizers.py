@@ -15,7 +15,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from torch.optim import Optimizer, lr_scheduler
 
 from lowtide.capture import stand_ins
-from lowtide.capture.host_state import is_offloaded, offload_state
+from lowtide.capture.offloading import place_where_they_are
 from lowtide.capture.patches.intercept import (
     Arguments,
     Keywords,
@@ -23,14 +23,16 @@ from lowtide.capture.patches.intercept import (
     inline,
     intercepts,
     notes,
+    options_of_step,
     python_function,
     python_object,
     restart,
     take_apart,
-    wants_offload,
 )
 from lowtide.capture.patches.new_state import create_state
 from lowtide.compat.optimizers import stock
+from lowtide.compat.symbolic import undisturbed
+from lowtide.runtime.optimizers import offloaded, weights_of
 
 _HOOKED = Optimizer.profile_hook_step(len).__code__
 _IN_GRAD_MODE = stock._use_grad_for_differentiable(len).__code__
@@ -48,8 +50,8 @@ class _Steps:
 def _wrap(wrap: Any, builder: Any, value: Any) -> VariableTracker:
     if not isinstance(value, Optimizer):
         return wrap(builder, value)
-    if wants_offload():
-        offload_state(value)
+    with undisturbed():  # before its state is made
+        place_where_they_are(weights_of(value), options_of_step(), trains=True)
     # Dynamo's own model of an optimizer reads the real `.grad`, which a traced backward has not filled.
     return builder.wrap_user_defined(value)
 
@@ -93,7 +95,7 @@ def _replaced(tx: Any, callee: Any, function: Any, args: Arguments, kwargs: Keyw
 
 def _hooked_step(tx: Any, step: Any, args: Arguments, kwargs: Keywords) -> VariableTracker:
     steps = notes(tx.output, _Steps)
-    moves_state = ConstantVariable.create(not steps.depth and is_offloaded(python_object(args[0])))
+    moves_state = ConstantVariable.create(not steps.depth and python_object(args[0]) in offloaded)
     steps.depth += 1
     try:
         return inline(tx, stand_ins.step_with_hooks, [held(tx, step), moves_state, *args], kwargs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowtide.execute import failures, homes, host
+from lowtide.execute import failures
 
 
 def _storage_holders(tensor: Tensor) -> tuple[int, int]:
@@ -26,7 +26,7 @@ def _tensor_holders(container: Any, key: Any) -> tuple[int, int]:
 def _owns_storage(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     # NumPy and other processes hold memory without holding the storage.
-    foreign = (not storage.resizable() or (tensor.is_cpu and storage.is_shared())) and not homes.is_home(tensor)
+    foreign = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
     del storage
     return not foreign and not tensor.is_inference() and _storage_holders(tensor) == _SOLE_STORAGE
 
@@ -60,8 +60,6 @@ def with_gradient_aside(tensor: Tensor) -> Tensor:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    if homes.is_home(tensor):
-        return host.evict(tensor)
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import psutil
 
 _PROCESS = Path("/proc/self")
+# Pinned pages cannot be swapped out. This much is left for compilers, data loaders and the files' cache.
+_LEFT_UNPINNED = 4 << 30
 
 
 class _Controller(NamedTuple):
@@ -33,6 +35,11 @@ _CONTROLLERS = {
 def available_bytes() -> int:
     """The least that the system, the container and the process's own limits leave."""
     return max(0, min([psutil.virtual_memory().available, *_left_by_cgroups(), *_left_by_rlimits()]))
+
+
+def spare_for_homes() -> int:
+    """What may be pinned. The limit on a process's data does not count such mappings."""
+    return max(0, min([psutil.virtual_memory().available, *_left_by_cgroups()]) - _LEFT_UNPINNED)
 
 
 def _left_by_rlimits() -> Iterator[int]:

@@ -1,0 +1,1 @@
+"""Tensors that wait on the host, and seem to be on their device. docs/offloading.md says what users see."""
