@@ -198,9 +198,11 @@ class Policy:
     fewest_hosted: int = 1 << 12
     # An update, or an elementwise op, takes at most these bytes of each hosted tensor to the device at a time.
     piece_bytes: int = 32 << 20
-    # A hosted input stays for its next use if at most this share of all of them comes in meanwhile.
-    visit_share: float = 1 / 8
-    # A written one leaves after the update that it is part of, which is taken to have at most this many more ops.
+    # Outside equal layers, this share of the hosted inputs, or of the gradients, moves together.
+    visit_share: float = 1 / 16
+    # Streamed tensors of many sizes fragment a GPU's allocator. Such a plan aims at this share of its room.
+    streaming_share: float = 0.85
+    # A written input leaves after the update that it is part of, which is taken to have at most this many more ops.
     longest_update: int = 32
     # A budget moves a kind of tensor unasked only if that frees these bytes, beyond two of the largest.
     least_moved_bytes: int = 64 << 20

@@ -133,7 +133,8 @@ class Fitting:
         def peak(planned: Plan) -> int:
             return planned.estimate.peak + int(room.waiting * _need(planned.graph, planned.estimate).saved)
 
-        aims = sorted({limit for limit in (room.aim, room.most) if limit < room.budget})
+        roomy = int(policy().streaming_share * room.aim) if self._program.fragments else room.aim
+        aims = sorted({limit for limit in (roomy, room.aim, room.most) if limit < room.budget})
         goal = Goal(room.budget, aims=tuple(aims))
         # A hook may also keep the gradient, so a budget in bytes does not count on its being dropped.
         around = Around(self.calls, room.adds and self._program.is_worth_planning_to_add(args))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from lowtide.hosting import choices
 from lowtide.hosting.cells import Cell, kept_bytes, kept_cells
 from lowtide.hosting.tensor import Hosted, cell_of
@@ -32,7 +34,9 @@ def _before_run(run: steps.Run, args: Sequence[Any]) -> None:
             cell.let_go()
             spare += cell.home.nbytes
     if step and not step.runs and program.may_be_last and budget != "min":
-        for cell in _spread([cell_of(each) for each in args if _may_be_kept(each)], spare):
+        if cells := _spread([cell_of(each) for each in args if _may_be_kept(each)], spare):
+            torch.cuda.empty_cache()  # or a lasting copy would take part of a block that the plan needs whole
+        for cell in cells:
             cell.keep()
 
 

@@ -152,6 +152,8 @@ class _Model:
                 f"{size_text(full_bytes(held))} of weights cannot go to the host, since an autograd graph, a view, DDP "
                 "or TorchScript holds them. Call apply_passes on the model before any of those has it.",
             )
+        if leaving and self._device.type == "cuda":
+            torch.cuda.empty_cache()
         choices.choose(leaving if is_asked else self._parts, "weights" if is_asked else "activations")
         self.mark(kinds)
 

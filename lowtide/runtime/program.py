@@ -187,6 +187,10 @@ class Program:
     def trains(self) -> bool:
         return self.returns is not None or self._differentiates
 
+    @property
+    def fragments(self) -> bool:
+        return self.device.type != "cpu" and bool(self._placed.inputs or self._placed.gradients)
+
     def ask_for_room(self, args: Sequence[Any]) -> None:
         """No plan fits. It raises `OutOfRoom` if more could go to the host, unless a checkpoint may repeat the call."""
         may_ask = self.may_ask_for_room and not (is_in_backward() or has_saved_tensor_hooks())

@@ -162,7 +162,7 @@ class Runner:
 
     def _runnable(self, graph: Graph, options: Options, *args: Any, **kwargs: Any) -> Runnable:
         """A reserve, or a plan that was given up, has no transfers yet."""
-        graph = with_hosted_moved(graph.but(hosting=Hosting(self._original.hosting.inputs)))
+        graph = with_hosted_moved(graph.but(hosting=Hosting(self._original.hosting.inputs)), options.executor)
         return (runnable if self.has_data else hollow)(graph, options, *args, **kwargs)
 
     def _with_last_part(self, steady: frozenset[int]) -> tuple[Runner | None, Refusal | None]:
@@ -207,7 +207,7 @@ class Runner:
     def _unrewritten_backward(self, present: frozenset[int], sizes: Sizes) -> Graph:
         assert self.halves.reserve
         graph = self.halves.reserve.backward(self.halves.saved, specialised(self._original.but(sizes=sizes), present))
-        return _verified(with_gradients_moved(graph), self._original)
+        return _verified(with_gradients_moved(graph, self._options.executor), self._original)
 
 
 def _verified(graph: Graph, original: Graph) -> Graph:

@@ -55,7 +55,7 @@ class Search:
         self.traced = shorter if is_one_chain(shorter) else graph
         self.rewritten = self._candidate(self.traced, rewrites)  # with the early stages, once those have run
         self.first = self._candidate(partitioned(self.traced, context), rewrites)
-        moved = with_hosted_moved(self.first.graph) if graph.hosting else None
+        moved = with_hosted_moved(self.first.graph, self.options.executor) if graph.hosting else None
         self.baseline = baseline or (self.model.estimate(moved) if moved else self.first.estimate)
         self.forms: dict[Graph, Sequence[Form]] = {}
         self.drafts: dict[Candidate, Candidate] = {}

@@ -120,7 +120,7 @@ class Planner:
         )
 
     def _unrewritten(self, reason: str | None = None) -> Plan:
-        graph, model = with_hosted_moved(self._graph), self._context.model
+        graph, model = with_hosted_moved(self._graph, self._context.options.executor), self._context.model
         estimate, refusals = model.estimate(graph), [Refusal("passes", reason)] if reason else []
         return Plan(graph, estimate, graph, estimate, model.executor, graph.sizes, (), refusals)
 

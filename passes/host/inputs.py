@@ -17,7 +17,7 @@ from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.transfers import LEND, OnHost, Transfer
 from lowtide.graph.views import views_for
-from lowtide.passes.host.moves import ends_forward, move_in, move_out
+from lowtide.passes.host.moves import at_edges, bytes_moved_together, ends_forward, move_in, move_out
 from lowtide.policy import policy
 
 aten = torch.ops.aten
@@ -33,18 +33,20 @@ class _Visit:
     writes: bool = False
 
 
-def with_inputs_moved(graph: Graph) -> Graph:
+def with_inputs_moved(graph: Graph, executor: str) -> Graph:
     """Returns `graph` itself if no op reads a hosted input where it lies."""
     if not (hosted := _hosted_in(graph)):
         return graph
     graph = _with_loans(graph, hosted)
-    if not (visits := _visits(graph, hosted)):
+    most = bytes_moved_together(graph, set(graph.hosting.inputs))
+    if not (visits := _visits(graph, hosted, most)):
         return graph
     before, after = defaultdict[Op, list[Op]](list), defaultdict[Op, list[Op]](list)
     changed: dict[Op, Op] = {}
-    for visit in visits:
+    firsts = [(graph.position[visit.ops[0]], graph.nbytes(visit.home)) for visit in visits]
+    for visit, edge in zip(visits, at_edges(graph.ops, firsts, most, executor), strict=True):
         names = {visit.home: (guest := visit.home.like())}
-        before[visit.ops[0]] += move_in(visit.home, guest)
+        before[graph.ops[edge]] += move_in(visit.home, guest)
         for op in visit.ops:
             viewed = tuple(value for value in op.operands if graph.base(value) is visit.home)
             before[op] += [view.copied(names) for view in views_for(graph, viewed, set(names))]
@@ -75,8 +77,8 @@ def _with_loans(graph: Graph, hosted: set[Value]) -> Graph:
     return graph.replacing(loans) if loans else graph
 
 
-def _visits(graph: Graph, hosted: set[Value]) -> list[_Visit]:
-    patience = policy().visit_share * sum(map(graph.nbytes, graph.hosting.inputs))
+def _visits(graph: Graph, hosted: set[Value], patience: float) -> list[_Visit]:
+    """An input stays for its next use if at most `patience` bytes of others come in meanwhile."""
     visits, clock = list[_Visit](), 0
     present: dict[Value, _Visit] = {}
     for op in graph.ops:

@@ -33,11 +33,11 @@ def offload(candidate: Candidate, context: Context) -> Iterator[Proposal]:
         source = next((value.origin.source for value in (*saved, *made)), "")
         graph = with_activations_moved(graph, saved, context.options.executor) if saved else graph
         rewrites = [Rewrite("offload", f"keeps {size_text(n)} of {what}", source) for what, n in sizes.items() if n]
-        yield Proposal(with_hosted_moved(graph), rewrites)
+        yield Proposal(with_hosted_moved(graph, context.options.executor), rewrites)
 
 
-def with_hosted_moved(graph: Graph) -> Graph:
+def with_hosted_moved(graph: Graph, executor: str) -> Graph:
     """With the transfers that it cannot run without, if it lacks them."""
-    graph = with_inputs_moved(with_gradients_moved(with_state_moved(graph)))
+    graph = with_inputs_moved(with_gradients_moved(with_state_moved(graph), executor), executor)
     blocking = {wait: [wait.but(kwargs={**wait.kwargs, "on_host": True})] for wait, _ in waits_too_weak(graph)}
     return graph.replacing(blocking) if blocking else graph

@@ -14,7 +14,7 @@ from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import dense_strides
 from lowtide.graph.transfers import WAIT_OUT
-from lowtide.passes.host.moves import move_out, new_home
+from lowtide.passes.host.moves import at_edges, bytes_moved_together, move_out, new_home
 
 aten = torch.ops.aten
 
@@ -31,7 +31,7 @@ def with_state_moved(graph: Graph) -> Graph:
     return without_dead_code(graph.but(ops=ops))
 
 
-def with_gradients_moved(graph: Graph) -> Graph:
+def with_gradients_moved(graph: Graph, executor: str) -> Graph:
     """Each takes its norm along, so that clipping need not fetch it."""
     if not (positions := _unmoved_gradients(graph)):
         return graph
@@ -40,8 +40,13 @@ def with_gradients_moved(graph: Graph) -> Graph:
     last_use = {graph.root(x): op for op in graph.ops[start:] if not op.is_view for x in (*op.operands, *op.values)}
     after: dict[Op, list[Op]] = defaultdict(list)
     outputs = list(graph.outputs)
-    for position in positions:
-        gradient, ops = outputs[position], after[last_use.get(graph.root(outputs[position]), graph.ops[start])]
+    backwards, end = graph.ops[::-1], len(graph.ops) - 1
+    finished = {at: end - graph.position[last_use.get(graph.root(outputs[at]), graph.ops[start])] for at in positions}
+    positions.sort(key=finished.__getitem__)
+    most = bytes_moved_together(graph, {graph.inputs[at] for at in graph.hosting.gradients})
+    edges = at_edges(backwards, [(finished[at], graph.nbytes(outputs[at])) for at in positions], most, executor)
+    for position, edge in zip(positions, edges, strict=True):
+        gradient, ops = outputs[position], after[backwards[edge]]
         if not gradient.is_dense(graph.sizes):
             dense = gradient.like(stride=dense_strides(gradient.shape))
             ops.append(call(aten.clone.default, gradient, memory_format=torch.contiguous_format, result=dense))
