@@ -1,22 +1,23 @@
 """`offload="optimizer"` on a CPU, where the state's home is a mapped file."""
 
 import copy
-import re
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import lowtide
 from golden.optimizers import Lion, TextbookAdamW
-from lowtide.execute import homes, host
+from lowtide.hosting.tensor import Hosted
 from lowtide.measure.meter import working_bytes
 from tests.training import Deep, assert_trains_like_eager, batch, compiled, fired, trainer, usual_step
 
 OFFLOAD = {"offload": "optimizer"}
 DATA = batch(width=256)
+
+
+def is_hosted(tensor):
+    return isinstance(tensor, Hosted)
 
 
 def large_state(optimizer):
@@ -37,26 +38,13 @@ def test_same_as_eager(optimizer, only_optimizer, executor):
 
 def test_state_is_on_the_device_only_around_its_update():
     t, step = trainer(TextbookAdamW, model=partial(Deep, 5)), compiled(usual_step, **OFFLOAD)
-    first = lowtide.explain(step, t, *DATA)  # the step that creates the state, whose files the profiler would count
+    first = lowtide.explain(step, t, *DATA)  # the step that creates the state
     assert first.peak_after - first.held < 6.5 * Deep.LAYER_BYTES  # the state is 10
     step(t, *DATA), step(t, *DATA)
     addresses = [x.data_ptr() for x in large_state(t.optimizer)]
     assert working_bytes(lambda: step(t, *DATA)) < 6.5 * Deep.LAYER_BYTES
-    assert all(map(homes.is_home, large_state(t.optimizer)))
+    assert all(map(is_hosted, large_state(t.optimizer)))
     assert addresses == [x.data_ptr() for x in large_state(t.optimizer)]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_stored_tensor_leaves_the_process():
-    def resident_kib():
-        return sum(map(int, re.findall(r"lowtide-state-.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S)))
-
-    before, home = resident_kib(), host.evict(torch.zeros(1 << 20))
-    assert home.sum() == 0
-    assert resident_kib() - before == 4096
-    host.start_out(home, torch.ones(1 << 20))
-    assert resident_kib() == before
-    assert home.sum() == 1 << 20
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, TextbookAdamW])
@@ -67,7 +55,7 @@ def test_checkpoints_and_eager_steps(optimizer):
         run(t, *DATA)
         usual_step(eager, *DATA)
         t.optimizer.load_state_dict(copy.deepcopy(t.optimizer.state_dict()))
-        assert all(map(homes.is_home, large_state(t.optimizer)))
+        assert all(map(is_hosted, large_state(t.optimizer)))
     torch.testing.assert_close(t.optimizer.state_dict()["state"], eager.optimizer.state_dict()["state"])
 
 
@@ -78,16 +66,4 @@ def test_a_holder_of_rebound_state_keeps_its_values():
     before = held.clone()
     step(t, *DATA)
     assert torch.equal(held, before)
-    assert homes.is_home(large_state(t.optimizer)[0])
-
-
-def test_state_is_mapped_where_a_file_cannot_be_opened_twice(monkeypatch):
-    def refuse(*_, **__):
-        raise PermissionError
-
-    monkeypatch.setattr(homes, "_CAN_OPEN_TWICE", False)  # as on Windows
-    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
-    state = torch.randn(300, 70).T
-    home = host.evict(state)
-    assert homes.is_home(home)
-    torch.testing.assert_close(home, state, rtol=0, atol=0, check_stride=True)
+    assert is_hosted(large_state(t.optimizer)[0])

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import lowtide
 from lowtide import errors
 from lowtide.capture import torchscript
-from lowtide.hosting.homes import is_home
+from lowtide.hosting.tensor import Hosted
 
 ATEN = {"executor": "aten", "strict": True}
 OFFLOAD = {"offload": "optimizer", **ATEN}
@@ -43,7 +43,7 @@ def train(call, optimizer, steps=2):
 
 def is_on_the_host(optimizer):
     (state,) = optimizer.state.values()
-    return is_home(state["exp_avg"]) and is_home(state["exp_avg_sq"])
+    return isinstance(state["exp_avg"], Hosted) and isinstance(state["exp_avg_sq"], Hosted)
 
 
 TARGETS = {
@@ -101,14 +101,21 @@ def test_loaded_state_is_offloaded_before_the_first_forward():
     assert is_on_the_host(optimizer)
 
 
-@pytest.mark.parametrize("how", ["backend", "no optimizer"])
-def test_an_update_whose_state_is_out_of_reach_is_refused(how):
+def test_an_update_under_the_backend_is_offloaded():
+    weights = [nn.Parameter(torch.ones(70, 70)) for _ in range(2)]
+    eager, optimizer = (torch.optim.Adam([weight]) for weight in weights)
+    update = torch.compile(optimizer.step, backend="lowtide", options=OFFLOAD)
+    for _ in range(3):
+        weights[0].grad = weights[1].grad = torch.randn(70, 70)
+        eager.step(), update()
+    assert is_on_the_host(optimizer)
+    torch.testing.assert_close(*weights)
+
+
+def test_an_update_whose_state_is_out_of_reach_is_refused():
     weight, moment = nn.Parameter(torch.ones(4)), torch.zeros(4)
     weight.grad = torch.ones(4)
-    if how == "backend":
-        update = torch.compile(torch.optim.Adam([weight]).step, backend="lowtide", options=OFFLOAD)
-    else:
-        update = lowtide.apply_passes(torch.no_grad()(lambda: weight.sub_(moment.add_(weight.grad))), **OFFLOAD)
+    update = lowtide.apply_passes(torch.no_grad()(lambda: weight.sub_(moment.add_(weight.grad))), **OFFLOAD)
     with pytest.raises(lowtide.LowtideError, match="cannot reach the state"):
         update()
     assert weight.tolist() == [1] * 4
@@ -126,9 +133,11 @@ def test_sharded_state_is_left_to_fsdp():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         model = fully_shard(lowtide.apply_passes(network(), **OFFLOAD), mesh=init_device_mesh("cpu", (1,)))
-        for target in (model, torch.optim.Adam(model.parameters())):
+        with pytest.raises(lowtide.LowtideError, match="CPUOffloadPolicy"):
+            torch.optim.Adam(model.parameters())
+        for kind in ("optimizer", "gradients", "weights"):
             with pytest.raises(lowtide.LowtideError, match="CPUOffloadPolicy"):
-                lowtide.apply_passes(target, **OFFLOAD)
+                lowtide.apply_passes(model, offload=kind)
         with pytest.raises(lowtide.LowtideError, match="CPUOffloadPolicy"):
             model(X)
     finally:
@@ -136,7 +145,7 @@ def test_sharded_state_is_left_to_fsdp():
 
 
 def test_an_optimizer_has_no_activations():
-    with pytest.raises(ValueError, match="no activations"):
+    with pytest.raises(ValueError, match="cannot move activations"):
         lowtide.apply_passes(torch.optim.Adam(network().parameters()), offload="activations")
 
 

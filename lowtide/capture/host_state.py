@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lowtide.hosting.tensor import Hosted, evicted, on_host
+from lowtide.hosting.tensor import Hosted, evicted, on_host, send_to_host
 from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
 from lowtide.runtime.optimizers import offloaded, weights_of
@@ -32,13 +32,9 @@ def offload_state(optimizer: Optimizer) -> None:
         optimizer.register_state_dict_post_hook(_plain_for_saving)
         offloaded.add(optimizer)
     for weight in weights_of(optimizer):
-        host_state_of(optimizer, weight)
-
-
-def host_state_of(optimizer: Optimizer, weight: Tensor) -> None:
-    state = optimizer.state.get(weight)
-    if isinstance(state, dict):
-        state.update({key: evicted(entry, weight.device) for key, entry in state.items() if _is_large(entry)})
+        state = optimizer.state.get(weight)
+        for entry in filter(_is_large, state.values() if isinstance(state, dict) else ()):
+            send_to_host(entry, weight.device)  # in place, since a step or a trace that is under way may hold it
 
 
 def step_offloaded(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,11 @@ def tensor_on(storage: UntypedStorage, like: Tensor) -> Tensor:
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
+def of_class(kind: type[Tensor], tensor: Tensor) -> Tensor:
+    """A leaf on the same memory."""
+    return Tensor._make_subclass(kind, tensor)
+
+
 def is_sole_holder(tensor: Tensor) -> bool:
     """Whether no other tensor has its storage."""
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2  # the tensor, and the Python storage

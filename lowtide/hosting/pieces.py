@@ -64,11 +64,24 @@ def _piece_bytes(optimizer: Optimizer) -> int:
 def _shares(optimizer: Optimizer, hosts_state: bool) -> Iterator[_Share]:
     nbytes, by_rows = _piece_bytes(optimizer), _steps_like(optimizer, _ELEMENTWISE)
     for group in optimizer.param_groups:
-        for weight in (each for each in group["params"] if each.grad is not None):
+        weights = [each for each in group["params"] if each.grad is not None]
+        is_new = by_rows and not all(map(optimizer.state.get, weights))
+        keys = _keys_of_state(optimizer, group, weights[0]) if is_new else []
+        for weight in weights:
             is_divided = by_rows and weight.ndim and weight.is_contiguous() and weight.grad.is_contiguous()
             runs = list(pieces_of(weight, nbytes)) if is_divided and weight.nbytes > nbytes else [_ALL]
-            state = _State(optimizer.state[weight], weight, hosts_state)
+            state = _State(optimizer.state, weight, hosts_state)
+            for key in () if state.before else keys:  # now, so that a host without room finds no weight changed
+                state.whole(key, weight)
             yield from (_Share(group, weight, state, rows, is_last=rows is runs[-1]) for rows in runs)
+
+
+def _keys_of_state(optimizer: Optimizer, group: dict[str, Any], like: Tensor) -> list[str]:
+    """Those of the tensors that it will keep for each element, found by a step on a tiny weight."""
+    weight, state = like.new_zeros(2), dict[str, Any]()
+    weight.grad = like.new_zeros(2)
+    step_on(optimizer, group, {weight: state})
+    return [key for key, entry in state.items() if isinstance(entry, Tensor) and entry.ndim]
 
 
 def _pieces(shares: list[_Share], nbytes: int) -> Iterator[list[_Share]]:
@@ -93,9 +106,14 @@ def _updated(optimizer: Optimizer, piece: list[_Share]) -> list[Transfer]:
 class _State:
     """One weight's. All its shares start from what was there `before`, so each counts the step once."""
 
-    def __init__(self, entries: dict[str, Any], weight: Tensor, goes_to_host: bool) -> None:
-        self.entries, self.before, self._weight, self._goes_to_host = entries, dict(entries), weight, goes_to_host
+    def __init__(self, states: dict[Tensor, Any], weight: Tensor, goes_to_host: bool) -> None:
+        self._states, self._weight, self._goes_to_host = states, weight, goes_to_host
+        self.before: dict[str, Any] = dict(states.get(weight, {}))
         self.made: dict[str, Tensor] = {}
+
+    def update(self, entries: dict[str, Any]) -> None:
+        if entries:
+            self._states[self._weight].update(entries)
 
     def is_elementwise(self, entry: Any) -> bool:
         return isinstance(entry, Tensor) and entry.ndim > 0 and entry.shape == self._weight.shape
@@ -140,7 +158,7 @@ class _Share:
                 yield from self._store(state.whole(key, entry), entry)
                 entries[key] = state.made[key]
         if self._is_last:
-            state.entries.update(entries)
+            state.update(entries)
             increment_version(self.weight)
 
     def _number(self, entry: Any) -> Callable[[], Any]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lowtide.compat.dispatch import return_and_correct_aliasing, tree_leaves, tree_map
 from lowtide.compat.schemas import traits_of
-from lowtide.compat.storages import become, change_only_shape, is_held_by_torch, tensor_on
+from lowtide.compat.storages import become, change_only_shape, is_held_by_torch, of_class, tensor_on
 from lowtide.compat.subclass import NO_TORCH_FUNCTION, composite_kernel, hollow
 from lowtide.errors import LowtideError
 from lowtide.hosting.cells import Cell, pieces_of
@@ -148,9 +148,9 @@ def bring_back(hosted: Hosted, plain: Tensor | None = None) -> None:
     if is_held_by_torch(hosted):
         raise LowtideError("a weight that is on the host cannot be moved while an autograd graph or a view holds it")
     kind = hosted.kind or (nn.Parameter if isinstance(hosted, nn.Parameter) else Tensor)
-    twin, gradient = (fetched(hosted) if plain is None else plain.detach()).as_subclass(kind), hosted.grad
+    twin, gradient = of_class(kind, fetched(hosted) if plain is None else plain), hosted.grad
     vars(twin).update({name: value for name, value in vars(hosted).items() if name not in _OWN_ATTRIBUTES})
-    become(hosted, twin.detach_())
+    become(hosted, twin)
     if gradient is not None and gradient.shape == hosted.shape:
         hosted.grad = gradient.to(hosted.device, hosted.dtype)
 
@@ -301,6 +301,10 @@ def _only_its_layout(func: Any, hosted: Hosted, *args: Any, **options: Any) -> T
     return func(like, *args, **options | {"device": options.get("device") or hosted.device})
 
 
+def _only_its_type(func: Any, hosted: Hosted, *args: Any, **options: Any) -> Tensor:
+    return func(torch.empty(0, dtype=hosted.dtype, device=hosted.device), *args, **options)
+
+
 def _norm(func: Any, hosted: Hosted, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     is_known = hosted._cell.norm is not None and covers_its_cell(hosted) and hosted.dtype is hosted._cell.home.dtype
     is_usual = ord == 2 and not dim and not keepdim and dtype in (None, hosted.dtype)
@@ -322,7 +326,8 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _to_the_host,
     aten.zeros_like.default: _filled_like,
     aten.full_like.default: _filled_like,
-    **dict.fromkeys((aten.empty_like.default, aten.new_empty.default, aten.new_zeros.default), _only_its_layout),
+    aten.empty_like.default: _only_its_layout,
+    **dict.fromkeys((aten.new_empty.default, aten.new_empty_strided.default, aten.new_zeros.default), _only_its_type),
     aten.linalg_vector_norm.default: _norm,
     aten.mul_.Tensor: _scale,
     aten.mul_.Scalar: _scale,

@@ -41,8 +41,12 @@ def uses_the_host(optimizer: Optimizer) -> bool:
 
 def before_step(optimizer: Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling():
-        for listener in early_listeners:
-            listener(optimizer)
+        prepare(optimizer)
+
+
+def prepare(optimizer: Optimizer) -> None:
+    for listener in early_listeners:
+        listener(optimizer)
 
 
 def after_step(optimizer: Optimizer, *_: Any) -> None:
@@ -54,11 +58,17 @@ def after_step(optimizer: Optimizer, *_: Any) -> None:
 
 def _noting(set_up: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     set_up(optimizer, *args, **kwargs)
-    if _has_own_state(optimizer):
-        existing.add(optimizer)
+    if meet(optimizer):
         for listener in first_listeners:
             listener(optimizer)
         before_step(optimizer)
+
+
+def meet(optimizer: Optimizer) -> bool:
+    """Note that it exists, unless it only wraps another."""
+    if _has_own_state(optimizer):
+        existing.add(optimizer)
+    return _has_own_state(optimizer)
 
 
 def _has_own_state(optimizer: Optimizer) -> bool:

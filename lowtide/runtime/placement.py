@@ -169,7 +169,7 @@ class _Model:
             install_patches(Need.OPTIMIZERS)
             install_patches(Need.OFFLOADING)
             for optimizer in list(optimizers.existing):
-                optimizers.before_step(optimizer)
+                optimizers.prepare(optimizer)
 
     def _is_large(self) -> bool:
         """A quick test. Optimizers keep up to three tensors for a weight."""

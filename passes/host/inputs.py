@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lowtide.graph.intrinsics import CUT, SETTLE, OnDemand, is_fence
-from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.ir import Graph, Op, Value, call, substitute
 from lowtide.graph.layers.ports import Enter, Leave, Pick, Port
 from lowtide.graph.order import ordered
 from lowtide.graph.simplify import without_dead_code
@@ -21,6 +21,9 @@ from lowtide.passes.host.moves import at_edges, bytes_moved_together, ends_forwa
 from lowtide.policy import policy
 
 aten = torch.ops.aten
+
+# A weight also stays while this many times its own bytes come in, as its state does during its update.
+_STATE = 3
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ def with_inputs_moved(graph: Graph, executor: str) -> Graph:
     if not (visits := _visits(graph, hosted, most)):
         return graph
     before, after = defaultdict[Op, list[Op]](list), defaultdict[Op, list[Op]](list)
-    changed: dict[Op, Op] = {}
+    changed, returned = dict[Op, Op](), dict[Value, Value]()
     firsts = [(graph.position[visit.ops[0]], graph.nbytes(visit.home)) for visit in visits]
     for visit, edge in zip(visits, at_edges(graph.ops, firsts, most, executor), strict=True):
         names = {visit.home: (guest := visit.home.like())}
@@ -54,8 +57,9 @@ def with_inputs_moved(graph: Graph, executor: str) -> Graph:
         if visit.writes:
             settled = call(SETTLE, guest, result=guest.like())
             after[_end_of_kernel(graph, visit)] += settled, *move_out(settled.result, visit.home, visit.home.like())
+            returned |= {x: visit.home for x in graph.returned if graph.root(x) is visit.home and x is graph.base(x)}
     ops = [each for op in graph.ops for each in (*before.get(op, ()), changed.get(op, op), *after.get(op, ()))]
-    return ordered(without_dead_code(graph.but(ops=ops)))
+    return ordered(without_dead_code(graph.but(ops=ops, outputs=substitute(graph.outputs, returned))))
 
 
 def _hosted_in(graph: Graph) -> set[Value]:
@@ -88,7 +92,7 @@ def _visits(graph: Graph, hosted: set[Value], patience: float) -> list[_Visit]:
             continue
         for home in filter(hosted.__contains__, dict.fromkeys(map(graph.root, op.operands))):
             visit = present.get(home)
-            if visit is None or (not visit.writes and clock - visit.clock > patience):
+            if visit is None or (not visit.writes and clock - visit.clock > max(patience, _STATE * graph.nbytes(home))):
                 if not any(graph.base(value) is home for value in op.operands):
                     continue  # it reads what an earlier visit wrote, which is still on the device
                 clock += graph.nbytes(home)

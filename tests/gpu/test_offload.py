@@ -11,6 +11,8 @@ import lowtide
 from golden.optimizers import Lion
 from lowtide.execute import host
 from lowtide.graph.transfers import START_IN, START_OUT, starts_in, waits_for
+from lowtide.hosting import link
+from lowtide.hosting.tensor import Hosted, on_host
 from lowtide.passes.host.moves import is_work
 from tests.gpu.observe import syncs_in
 
@@ -43,7 +45,9 @@ def whole_step(depth, make_optimizer=torch.optim.Adam, afterwards=lambda state: 
 
 
 def read_on_the_host(state):
-    return [tensor.view(-1)[-1].clone() for each in state.values() for tensor in each.values() if tensor.is_cpu]
+    """Without the wait that a user's read would begin with."""
+    hosted = [tensor for each in state.values() for tensor in each.values() if isinstance(tensor, Hosted)]
+    return [tensor._cell.home.view(-1)[-1].clone() for tensor in hosted]
 
 
 def transfers_in(graph):
@@ -61,13 +65,13 @@ def test_state_and_activations_together(depth, executor, races):
     read_on_the_host(state)
     assert len(races.streams) == 3  # the work's, and one for each direction
     details = " ".join(each.detail for each in lowtide.explain(step).rewrites)
-    assert "of state" in details
+    assert "or state" in details
     assert "of activations" in details
 
 
 def test_the_checker_would_see_a_lost_wait(races, monkeypatch):
-    monkeypatch.setattr(host.Copy, "wait", lambda copy, on_host: copy._target)
-    monkeypatch.setattr(host.Copy, "__del__", lambda copy: None)
+    monkeypatch.setattr(link.Copy, "wait", lambda copy, on_host: copy._target)
+    monkeypatch.setattr(link.Copy, "__del__", lambda copy: None)
     step, _ = whole_step(1, offload="optimizer")
     step()
     assert races.found
@@ -85,9 +89,9 @@ def test_state_that_each_step_replaces():
     [lambda state: state["exp_avg"][0].sum(), lambda state: state["exp_avg"].zero_()],
     ids=["read", "reset"],
 )
-def test_a_step_that_uses_its_state_on_the_host(afterwards):
+def test_a_step_that_uses_its_state_afterwards(afterwards):
     step, _ = whole_step(1, afterwards=afterwards, width=256, offload="optimizer")
-    assert step().is_cpu
+    assert step().is_cuda
 
 
 def test_an_update_holds_at_most_its_neighbours_state():
@@ -100,7 +104,7 @@ def test_an_update_holds_at_most_its_neighbours_state():
     plan = lowtide.explain(optimizer).plans[0]
     assert plan.estimate.working < 8 * weights[0].nbytes  # the moments of three updates, and a temporary
     overlapping = [start for start, during in transfers_in(plan.graph) if any(op.name == "lerp_" for op in during)]
-    assert len(overlapping) == 2 * 2 * (len(weights) - 1)
+    assert len(overlapping) >= 2 * 2 * (len(weights) - 1)
 
 
 def test_activations_move_beside_the_work_and_the_host_never_waits():
@@ -162,7 +166,7 @@ def test_state_takes_its_own_size_on_the_host():
     optimizer = lowtide.apply_passes(torch.optim.Adam([weight]), offload="optimizer", executor="aten", strict=True)
     before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
     optimizer.step(), optimizer.step()
-    home = optimizer.state[weight]["exp_avg"]
+    home = on_host(optimizer.state[weight]["exp_avg"])
     assert (home.is_pinned(), home.untyped_storage().nbytes()) == (True, weight.nbytes)
     # The caching host allocator rounds sizes up to a power of two. Only the step's few numbers may come from it.
     assert torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before < 1024

@@ -9,10 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lowtide.capture.host_state import host_state_of
 from lowtide.capture.patches.intercept import Arguments, after_the_call, inline, python_object
 from lowtide.hosting.tensor import Hosted
-from lowtide.runtime.optimizers import offloaded
 
 
 def create_state(tx: Any, init_group: Callable[..., Any], args: Arguments) -> None:
@@ -27,8 +25,6 @@ def create_state(tx: Any, init_group: Callable[..., Any], args: Arguments) -> No
             if has_gradient and weight not in optimizer.state and type(weight) in (Tensor, nn.Parameter, Hosted):
                 after_the_call(partial(_drop_unless_stepped, optimizer, weight))
                 _create(init_group, optimizer, {**group, "params": [weight]}, len(args) - 2)
-                if optimizer in offloaded:
-                    host_state_of(optimizer, weight)
 
 
 def _have_gradients(optimizer: Optimizer) -> list[list[bool]]:

@@ -32,7 +32,7 @@ from lowtide.capture.patches.intercept import (
 from lowtide.capture.patches.new_state import create_state
 from lowtide.compat.optimizers import stock
 from lowtide.compat.symbolic import undisturbed
-from lowtide.runtime.optimizers import offloaded, weights_of
+from lowtide.runtime.optimizers import meet, offloaded, weights_of
 
 _HOOKED = Optimizer.profile_hook_step(len).__code__
 _IN_GRAD_MODE = stock._use_grad_for_differentiable(len).__code__
@@ -50,8 +50,9 @@ class _Steps:
 def _wrap(wrap: Any, builder: Any, value: Any) -> VariableTracker:
     if not isinstance(value, Optimizer):
         return wrap(builder, value)
-    with undisturbed():  # before its state is made
-        place_where_they_are(weights_of(value), options_of_step(), trains=True)
+    if meet(value):
+        with undisturbed():  # before its state is made
+            place_where_they_are(weights_of(value), options_of_step(), trains=True)
     # Dynamo's own model of an optimizer reads the real `.grad`, which a traced backward has not filled.
     return builder.wrap_user_defined(value)
 
