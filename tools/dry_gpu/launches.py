@@ -22,6 +22,8 @@ from torch.cuda import _gpu_trace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lowtide.hosting.tensor import Hosted
+
 if TYPE_CHECKING:
     from torch.cuda._sanitizer import StreamSynchronizations
     from typing_extensions import Self
@@ -94,6 +96,8 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if Hosted in types:
+            return NotImplemented  # it goes first, and its transfers and kernels come back here
         if not isinstance(func, torch._ops.OpOverload) or func.is_view or torch._guards.active_fake_mode():
             return func(*args, **kwargs)
         name, schema, operands = func.overloadpacket.__name__, func._schema, _with_memory((args, kwargs))
