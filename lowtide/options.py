@@ -17,7 +17,7 @@ MARK = "_lowtide_compiled"
 
 # The names that `disable` takes, beside those that each optional stage adds when it is registered.
 RULES = ["defer_scale", "lend_weights", "light_calls", "record_output", "short_sums", "skip_rows", "submodules"]
-RULES += ["padded_lengths", "trace_once"]
+RULES += ["padded_lengths", "tiles", "trace_once"]
 
 _BUDGET_FORMS = (
     'None, "min", "auto", a number of bytes such as 6 << 30 or 6e9, or a size such as "6GiB", "6 GB" or "6g"'

@@ -163,6 +163,22 @@ class Policy:
     # A body is planned for a part that makes this many times the bytes of the graph's inputs.
     part_over_inputs: int = 8
 
+    # --- Tiles in space. They are tried if a convolution makes these bytes, and what they must keep whole is at most
+    # this share of what the default plan works in without them.
+    tiled_bytes: int = 1 << 20
+    tiles_gain: float = 0.8
+    # Ops stay whole if no tensor of theirs has this share of the largest image's bytes. Each share gives proposals.
+    narrow_images: tuple[float, ...] = (1 / 6, 1 / 48)
+    # The share of the time that may be repeated to drop all that passes between loops. Each rate gives a proposal.
+    tile_rates: tuple[float, ...] = (0.1, 0.5, 4)
+    # An axis is tiled if it has this many positions, and is not this many times shorter than the longest.
+    shortest_axis: int = 16
+    longest_over_shortest: float = 16
+    # With batch norm, a batch of this many samples is divided in place of the images.
+    tiled_batch: int = 8
+    # An op that moves positions by more than this share of an axis needs its operand whole.
+    longest_halo: float = 1 / 4
+
     # --- Recomputing.
     # Each exchange rate gives one minimum cut.
     recompute_rates: tuple[float, ...] = (8, 4, 2, 0.7, 0.25, 0.08, 0.02)

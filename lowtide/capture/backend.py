@@ -50,6 +50,7 @@ from lowtide.patching import Need, install_patches
 from lowtide.progress import progress
 from lowtide.remarks import Edit, Refusal
 from lowtide.rewrites.decompositions.convolutions import with_unpadded_images
+from lowtide.rewrites.decompositions.gradients import with_local_gradients
 from lowtide.rewrites.decompositions.labels import DECOMPOSITIONS
 from lowtide.rewrites.decompositions.norms import with_whole_norms
 from lowtide.rewrites.decompositions.statistics import with_wide_statistics
@@ -194,7 +195,8 @@ def _is_large_and_on_a_cpu(prepared: Prepared) -> bool:
 
 
 def _for_generated_code() -> dict[Any, Callable[..., Any]]:
-    return with_whole_norms(with_unpadded_images(with_wide_statistics(inductor_decompositions()))) | MENDED
+    table = with_local_gradients(with_wide_statistics(inductor_decompositions()))
+    return with_whole_norms(with_unpadded_images(table)) | MENDED
 
 
 def _without_autograd(program: Program, prepared: Prepared, convention: Convention) -> Callable[..., Any]:

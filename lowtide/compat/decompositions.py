@@ -16,6 +16,9 @@ aten = torch.ops.aten
 _BEYOND_CORE = [
     aten._log_softmax, aten._softmax, aten.logsumexp, aten.linalg_vector_norm, aten.native_layer_norm,
     aten.native_layer_norm_backward, aten.var_mean, aten.var, aten.std, aten.addmv, aten.xlogy, aten.dist,
+    aten.native_group_norm, aten.native_group_norm_backward, aten.native_batch_norm, aten.native_batch_norm_backward,
+    aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training,
+    aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward,
     aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy,
 ]  # fmt: skip
 

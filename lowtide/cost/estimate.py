@@ -17,7 +17,6 @@ from lowtide.cost.timing import Costs, Time, Timer, turn_seconds
 from lowtide.graph.intrinsics import (
     CUT,
     PART,
-    ROWS,
     Loop,
     Surroundings,
     cut_of,
@@ -31,6 +30,7 @@ from lowtide.graph.layers.ports import Port
 from lowtide.graph.layers.runs import copies
 from lowtide.graph.simplify import escaping
 from lowtide.graph.sizes import Sizes, evaluate
+from lowtide.graph.tiles import Tiles
 from lowtide.graph.transfers import home_of, starts_in
 from lowtide.target.devices import most_rounding, target_of
 from lowtide.target.kernels import Kernel, kernels_of
@@ -122,7 +122,7 @@ class Model:
         self.executor, self.sizes, self.footprint, self.bounded = executor, sizes, footprint, bounded
         self.costs = Costs(sizes)
         self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
-        self._bodies: dict[tuple[str | Graph, int], Estimate] = {}
+        self._bodies: dict[tuple[str | Graph | int, ...], Estimate] = {}
         self._within: dict[int, Model] = {}
 
     def within(self, samples: int) -> Model:
@@ -144,9 +144,10 @@ class Model:
         key = loop.body.structure  # equal layers give equal loops
         if key not in self._kernels:
             self._kernels[key] = loop.body, kernels_of(loop.body, self.executor)
-        if (key, rows) not in self._bodies:
-            self._bodies[key, rows] = self._estimate(*self._kernels[key], Costs({**self.sizes, ROWS: rows}))
-        return self._bodies[key, rows]
+        own = loop.shard_sizes(rows, self.sizes)
+        if (shard := (key, *own.values())) not in self._bodies:
+            self._bodies[shard] = self._estimate(*self._kernels[key], Costs({**self.sizes, **own}))
+        return self._bodies[shard]
 
     def loop(self, op: Op, rows: int) -> tuple[int, float]:
         """The scratch bytes and the time of a loop, were it run `rows` at a time."""
@@ -158,7 +159,7 @@ class Model:
     def looping(self, op: Op, rows: int, seconds: float) -> float:
         """The time of a loop whose body takes `seconds` for `rows` rows."""
         extent = evaluate(op.target.extent, self.sizes)
-        full, rest = divmod(extent, rows)
+        full, rest = (op.target.shards(rows, self.sizes), 0) if isinstance(op.target, Tiles) else divmod(extent, rows)
         machine = machine_for(op.result.device)
         time = (full + (rest and (1 + rest / rows) / 2)) * seconds  # a short last shard still reads the weights
         time += (full + bool(rest)) * turn_seconds(op.target, machine)

@@ -12,6 +12,7 @@ from lowtide.execute.draws import Draw
 from lowtide.execute.shards import shards_of
 from lowtide.graph.checks import ASSERT, InRange
 from lowtide.graph.ir import Value
+from lowtide.graph.tiles import corners
 from lowtide.lazy.programs import DEFERRED, Site
 from lowtide.lazy.starts import deferred_call
 from lowtide.options import Options
@@ -38,6 +39,20 @@ def for_each_shard(
     for shards, count in shards_of([*operands, *results], dims, extent, rows, first, skipped, filled):
         body(*shards, count, *sizes)
         shards.clear()
+    return results
+
+
+def for_each_tile(
+    body: Callable[..., Any],
+    operands: Sequence[Any],
+    results: Sequence[Tensor],
+    extents: Sequence[int],
+    rows: int,
+    sizes: Sequence[int],
+) -> Sequence[Tensor]:
+    """Call `body(*operands, *results, *edges, *starts, *sizes)` for each tile of a grid. It writes to `results`."""
+    for corner in corners(extents, rows):
+        body(*operands, *results, *corner, *sizes)
     return results
 
 

@@ -16,6 +16,7 @@ from lowtide.execute.shards import shards_of
 from lowtide.graph.intrinsics import Loop, LoopResult
 from lowtide.graph.ir import Value
 from lowtide.graph.sizes import Sizes, concrete, evaluate
+from lowtide.graph.tiles import Tiles, corners
 
 
 def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnable:
@@ -30,6 +31,10 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
         outputs += operands[-1:] if loop.done else []
         operands.clear()
         extent = evaluate(loop.extent, sizes)
+        if isinstance(loop, Tiles):
+            for corner in corners(concrete(loop.extents, sizes), loop.rows_in(extent)):
+                body(tensors.copy(), {**sizes, **loop.named(corner)})
+            return outputs
         own = extent - loop.last_rows(extent) if loop.leaves_last else extent
         for shards, rows in shards_of(tensors, dims, own, loop.rows_in(extent), loop.done, loop.skipped, filled):
             body(shards, {**sizes, loop.symbol: rows})

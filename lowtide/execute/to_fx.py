@@ -35,6 +35,7 @@ from lowtide.graph.ir import Graph, Intrinsic, Op, Value, map_leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Sizes, is_symbolic
 from lowtide.graph.transfers import OnHost, Transfer
+from lowtide.graph.tiles import Tiles
 from lowtide.graph.views import views_for
 
 aten = torch.ops.aten
@@ -160,6 +161,9 @@ class Writer:
         operands, dims = list(op.args), [*loop.dims, *(kind.dim for kind in loop.results)]
         results = [self._allocated(value, kind, op) for value, kind in zip(op.values, loop.results, strict=False)]
         results += [operands.pop()] if loop.done else []
+        if isinstance(loop, Tiles):
+            _keep_calls_of(fx_calls.for_each_tile)
+            return self._call(fx_calls.for_each_tile, body, operands, results, list(loop.extents), loop.rows, sizes)
         if isinstance(loop.extent, int):
             rows = loop.rows_in(loop.extent)
         else:
@@ -180,11 +184,12 @@ class Writer:
 
     def _body(self, body: Graph, loop: Loop | None = None) -> tuple[fx.Node, list[sympy.Symbol]]:
         """A node for the body's module, and the sizes that it takes last."""
-        writer = Writer({**self._sizes, loop.symbol: max(2, loop.rows)} if loop else self._sizes, reads_sizes=False)
+        own = loop.shard_sizes(loop.rows, self._sizes) if loop else {}
+        writer = Writer({**self._sizes, **{symbol: max(2, size) for symbol, size in own.items()}}, reads_sizes=False)
         for value in body.inputs:
             writer.argument(value.name, value)
-        if loop:
-            writer.argument(loop.symbol.name, loop.symbol)
+        for symbol in own:
+            writer.argument(symbol.name, symbol)
         return self.graph.get_attr(self._hold("body", writer.finish(writer.write(body)))), writer.extra
 
     def _call(self, target: Any, *args: Any, name: str | None = None, **kwargs: Any) -> fx.Node:

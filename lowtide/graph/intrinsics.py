@@ -10,7 +10,7 @@ import sympy
 
 from lowtide.compat.schemas import Traits
 from lowtide.graph.ir import Graph, Intrinsic, Op, Value
-from lowtide.graph.sizes import Size
+from lowtide.graph.sizes import Size, Sizes, evaluate
 
 # The length of the shard that a loop's body is working on.
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
@@ -205,6 +205,13 @@ class Loop(Intrinsic):
         """The rows of a full shard, if there are `extent` in all."""
         fewest = -(-extent // self.most_shards) if self.most_shards else 1
         return max(1, fewest, min(wanted or self.rows, extent))
+
+    def shard_sizes(self, rows: int, sizes: Sizes) -> Sizes:
+        """The values of the body's own symbols in a shard of `rows`."""
+        return {self.symbol: rows}
+
+    def shards(self, rows: int, sizes: Sizes) -> int:
+        return -(-evaluate(self.extent, sizes) // rows)
 
     def last_rows(self, extent: int) -> int:
         return min(extent, (extent - 1) % self.rows_in(extent) + 1)

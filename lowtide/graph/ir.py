@@ -184,7 +184,7 @@ class Op:
         fields = vars(self)  # `replace` takes three times as long, and a search makes this call 100,000 times
         return Op(**{name: fields[name] for name in self.__match_args__} | changes)
 
-    def with_arguments(self, **changes: Any) -> Op:
+    def with_arguments(self, /, **changes: Any) -> Op:
         """The same call with some arguments, named as in the schema, changed."""
         positional = argument_names(self.target)[: len(self.args)]
         args = tuple(changes.pop(name, old) for name, old in zip(positional, self.args, strict=True))

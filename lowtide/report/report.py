@@ -159,8 +159,8 @@ def _loops(graph: Graph, sizes: Sizes) -> Iterator[ShardLoop]:
         if isinstance(loop := op.target, Loop):
             extent = int(evaluate(loop.extent, sizes))
             rows = loop.rows_in(extent)
-            yield ShardLoop(extent, rows, -(-extent // rows), op.origin.source)
-            yield from _loops(loop.body, {**sizes, loop.symbol: rows})
+            yield ShardLoop(extent, rows, loop.shards(rows, sizes), op.origin.source)
+            yield from _loops(loop.body, {**sizes, **loop.shard_sizes(rows, sizes)})
 
 
 def _columns(moments: list[Moment]) -> dict[str, list[float]]:

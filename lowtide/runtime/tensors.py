@@ -38,7 +38,7 @@ def tensors_at(plan: Plan, kernel: int, without: Collection[Value] = ()) -> list
     tensors = _live(plan.graph, estimate, kernel, sizes, without, lambda x: why_whole(plan.graph, x, plan.refusals))
     while isinstance(loop := estimate.ops[kernel].target, Loop):
         rows = loop.rows_in(evaluate(loop.extent, sizes))
-        estimate, sizes = Model(plan.executor, sizes).body(loop, rows), {**sizes, loop.symbol: rows}
+        estimate, sizes = Model(plan.executor, sizes).body(loop, rows), {**sizes, **loop.shard_sizes(rows, sizes)}
         tensors += _live(loop.body, estimate, kernel := estimate.peak_index, sizes, (), lambda _: OF_A_SHARD)
     return sorted(tensors, key=lambda tensor: -tensor.nbytes)
 

@@ -15,6 +15,7 @@ from lowtide.proposals import Candidate, Context
 from lowtide.search.beam import Search
 from lowtide.search.folding import Folder, Folding
 from lowtide.search.in_parts import search_in_parts
+from lowtide.search.in_tiles import search_in_tiles
 from lowtide.search.pick import Goal, front, has_wishes, pick
 from lowtide.search.restructuring import Restructured, restructured
 from lowtide.search.tuning import Setting
@@ -100,6 +101,8 @@ class Frontier:
         points = {point: search for search in roots for point in search.explore(bar)}
         if in_parts := search_in_parts(roots[0], list(points), self._fold, bar):
             points |= dict.fromkeys(in_parts.explore(bar), in_parts)
+        if in_tiles := search_in_tiles(roots[0], list(points)):
+            points |= dict.fromkeys(in_tiles.explore(bar), in_tiles)
         return points
 
     def _in_between(self, points: Points, goal: Goal) -> Points:

@@ -13,6 +13,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_product
 from lowtide.graph.layers.runs import copies
 from lowtide.graph.sizes import evaluate
+from lowtide.graph.tiles import Tiles
 from lowtide.policy import policy
 from lowtide.proposals import Candidate
 from lowtide.target.kernels import THIN_ROWS
@@ -118,6 +119,8 @@ def row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
     extent, tile = max(1, evaluate(loop.extent, model.sizes)), policy().tile
     counts = [base << shift for shift in range(extent.bit_length()) for base in (2, 3)]
     exact = {-(-extent // min(count, loop.most_shards or count)) for count in counts}
+    if isinstance(loop, Tiles):  # the count is for each axis, so it goes up in smaller steps
+        return {-(-extent // count) for count in (*counts, 5, 7, 10)}
     rows = {size if size < tile else -(-size // tile) * tile for size in exact}
     # Generated code for a single row is a compilation of its own, so no shard should have just one.
     rows = {size + (tile if size >= tile else 1) * (extent % size == 1) for size in rows if size > 1}

@@ -57,7 +57,7 @@ def with_loops(
         anchor = graph.producer[phase.stored[-1 if region.is_batch else 0]]
         body = Body(region, context.builder(phase.stored[0].origin), scope, context.options.executor)
         replacements[anchor] += _loop(body, phase, outputs, rows, most_shards)
-    return without_dead_code(_in_place(graph, replacements))
+    return without_dead_code(with_loops_in_place(graph, replacements))
 
 
 def _scope(region: Region, rows: int, context: Context) -> Scope:
@@ -153,7 +153,7 @@ def _body_of(body: Body, phase: Phase, outputs: Sequence[_Output]) -> Graph:
     return without_dead_code(storing.but(inputs=inputs, ops=[*storing.ops, *stores[None].ops], outputs=()))
 
 
-def _in_place(graph: Graph, replacements: Mapping[Op, Sequence[Op]]) -> Graph:
+def with_loops_in_place(graph: Graph, replacements: Mapping[Op, Sequence[Op]]) -> Graph:
     """Make the replacements, and drop the views of what now exists only in pieces."""
     result = graph.replacing(replacements)
     defined = {*result.inputs, *result.producer}

@@ -16,6 +16,7 @@ from lowtide.graph.kinds import CASTS, is_heavy
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import Sizes, evaluate
 from lowtide.graph.transfers import waits_for
+from lowtide.graph.tiles import Tiles
 from lowtide.passes.recompute.exposure import Exposure, with_exposed_copied
 from lowtide.policy import policy
 
@@ -59,6 +60,8 @@ def with_last_rows(loop: Loop, sizes: Sizes) -> Sizes:
 
 def _makes_most_gradients(graph: Graph, op: Op) -> bool:
     """A loop over one layer or over the head has the rest of backward after it anyway."""
+    if isinstance(op.target, Tiles):
+        return False
     if not isinstance(loop := op.target, Loop) or loop.symbol == PART:
         return isinstance(loop, Loop)
     sums = [value for value, kind in zip(op.values, loop.results, strict=False) if kind.dim is None]

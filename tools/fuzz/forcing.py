@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from lowtide.policy import changed_policy
 from lowtide.search.pick import preferring
@@ -21,6 +23,14 @@ def forcing_parts(samples: int) -> Iterator[None]:
 def forcing_layer_loops() -> Iterator[None]:
     """Each layer runs on parts, if it can."""
     with preferring(lambda setting: not setting.is_in_parts), preferring(lambda setting: "parts" in setting.rules):
+        yield
+
+
+@contextmanager
+def forcing_tiles(**changes: Any) -> Iterator[None]:
+    """Convolutions run on tiles, however small their images are. `changes` are to the policy."""
+    small = {"tiled_bytes": 0, "shortest_axis": 4, "narrow_images": (1 / 48,), "min_slowdown": math.inf}
+    with preferring(lambda setting: "tiles" in setting.rules), changed_policy(**small | changes):
         yield
 
 

@@ -62,6 +62,7 @@ class Combiner(enum.Enum):
     MAX = enum.auto()
     MIN = enum.auto()
     LOG_SUM = enum.auto()
+    MOMENTS = enum.auto()  # a count, a mean and the squared deviations from it
 
 
 Labels = Sequence[Hashable]

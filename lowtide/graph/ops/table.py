@@ -348,6 +348,10 @@ _op(
 _op("flex_attention", Kind.HEAVY, flops=flops.like_a_product)
 _op("flex_attention_backward", Kind.HEAVY, flops=flops.backward_of(flops.like_a_product))
 
+# Tiles in space.
+_op("take_tile", Kind.GATHER)
+_op("put_tile", Kind.SCATTER)
+
 # Pooling and upsampling.
 for _name in (
     *("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d"),
