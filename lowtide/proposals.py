@@ -7,7 +7,7 @@ the search decides which of them pay.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lowtide.compat.symbolic import Scope
@@ -51,6 +51,12 @@ class Context:
 
     def builder(self, origin: Origin = NOWHERE) -> Builder:
         return Builder(self.scope, origin)
+
+    def with_refusals(self, refusals: list[Refusal]) -> Context:
+        """The same scope, and another list."""
+        twin = replace(self, refusals=refusals)
+        twin.scope = self.scope
+        return twin
 
     def refuse(self, rule: str, reason: str, origin: Origin = NOWHERE, hint: str = "") -> None:
         if (refusal := Refusal(rule, reason, origin.source, hint)) not in self.refusals:

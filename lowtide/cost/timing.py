@@ -100,6 +100,8 @@ class Timer:
             nbytes = min(map(self._touched, (*op.operands, *op.values)))
             return Time(host, nbytes / card.link, linked=nbytes)
         work = self._added_to_the_launch(kernel, machine)
+        if _convolves(op) and not machine.is_asynchronous:  # its scratch is its tensors, copied into another layout
+            work += 2 * self._costs.scratch(op) / machine.bandwidth
         if allocated > machine.mapped_above:
             work += allocated / machine.mapping_bandwidth
         return Time(host, work) if machine.is_asynchronous else Time(host + work, 0.0)

@@ -18,7 +18,7 @@ from lowtide.passes.loops.space.lookups import LOOKUPS
 from lowtide.passes.loops.space.propose import has_large_images, in_tiles
 from lowtide.passes.recompute.baseline import partitioned
 from lowtide.policy import policy
-from lowtide.proposals import Candidate, Proposal
+from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.search.beam import Search
 from lowtide.search.folding import Folding
 from lowtide.search.pick import Goal, has_wishes, pick
@@ -33,16 +33,18 @@ def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
     if options.arena:
         context.refuse("tiles", "an arena cannot serve loops over tiles", hint="arena=False may need less memory")
         return None
+    # What stopped the other loops is no news in a plan that has tiles.
+    context = context.with_refusals([each for each in context.refusals if each.rule not in ("shard", "parts")])
     flat, seconds = unfolded(graph), whole.baseline.seconds
     to_beat = whole.baseline.working if has_wishes() else policy().tiles_gain * pick(pool, Goal(), whole.baseline).working
     proposals = list(in_tiles(flat, context, to_beat, seconds, (whole.slowdown - 1) * seconds))
-    return _InTiles(whole, flat, proposals) if proposals else None
+    return _InTiles(whole, context, flat, proposals) if proposals else None
 
 
 class _InTiles(Search):
-    def __init__(self, whole: Search, original: Graph, proposals: Sequence[Proposal]) -> None:
+    def __init__(self, whole: Search, context: Context, original: Graph, proposals: Sequence[Proposal]) -> None:
         folding, rewrites = Folding(proposals[0].graph, None), whole.rewritten.rewrites
-        super().__init__(folding, whole.context, whole.slowdown, whole.baseline, rewrites)
+        super().__init__(folding, context, whole.slowdown, whole.baseline, rewrites)
         self.original, self.proposals = original, proposals
 
     def conditions(self) -> list[Any]:

@@ -23,6 +23,7 @@ from lowtide.passes.recompute.tiers import recompute
 from lowtide.passes.reuse import reuse
 from lowtide.passes.schedule import schedule
 from lowtide.passes.stream.propose import stream
+from lowtide.passes.volumes import direct_convolutions
 from lowtide.stages import Stage, fixed_stages
 
 # Identities on the graph as it was traced. Each stage's first proposal that costs nothing is taken.
@@ -48,6 +49,7 @@ BRANCHING = fixed_stages(
 LATE = fixed_stages(
     "late",
     Stage("mask_runs", mask_runs),
+    Stage("direct_convolutions", direct_convolutions),
     Stage("skip_rows", skip_rows, required=True),
     Stage("schedule", schedule),
     Stage("copy_exposed", copy_exposed, required=True),

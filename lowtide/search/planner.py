@@ -114,7 +114,7 @@ class Planner:
             model.executor,
             model.sizes,
             best.rewrites,
-            list(context.refusals),
+            list(search.context.refusals),
             [*context.scope.conditions(), *search.conditions()] if model.sizes else [],
             graph.but(hosting=Hosting()) if unrewritten.graph.stacks else None,
         )

@@ -282,7 +282,7 @@ _op("cholesky_solve linalg_solve_triangular triangular_solve linalg_lu_solve lin
 
 # Convolutions and recurrent layers.
 _op(
-    "convolution",
+    "convolution direct_convolution",
     Kind.HEAVY,
     linear=((0, 2), (1, 2)),
     split=splits.convolution,
@@ -290,7 +290,7 @@ _op(
     scratch=Scratch.CONVOLUTION,
 )
 _op(
-    "convolution_backward",
+    "convolution_backward direct_convolution_backward",
     Kind.HEAVY,
     linear=FIRST,
     split=splits.samples(2),

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from lowtide.compat.convolutions import DIRECT, is_unfolded
 from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import is_low_precision
 from lowtide.graph.sizes import Sizes, concrete
@@ -13,7 +14,6 @@ from lowtide.target.scratch.copies import convolution_copies, has_channels_last,
 
 _LANES = 16  # oneDNN rounds channels up to a vector's width
 _TABLES = 8 << 10  # per thread
-_SMALL_INPUT = 20480  # up to so many elements, torch convolves a single sample itself
 
 
 def convolution_bytes(op: Op, sizes: Sizes) -> int:
@@ -22,11 +22,9 @@ def convolution_bytes(op: Op, sizes: Sizes) -> int:
     source, weight, output = named["input"], named["weight"], named.get("grad_output", op.result)
     last, copies = has_channels_last(op), convolution_copies(op, sizes)
     batch, channels, *_ = concrete(source.shape, sizes)
-    *_, window = filters = concrete(weight.shape, sizes)
-    is_small = (
-        batch == named["groups"] == 1 and window <= 3 and math.prod(concrete(source.shape, sizes)) <= _SMALL_INPUT
-    )
-    if is_small or source.dtype is torch.float64:  # every window of the batch is written out
+    filters, is_direct = concrete(weight.shape, sizes), op.target in DIRECT.values()
+    is_small = is_unfolded(concrete(source.shape, sizes), filters, named["groups"])
+    if (is_small and not is_direct) or source.dtype is torch.float64:  # every window of the batch is written out
         positions = math.prod(concrete((source if named["transposed"] else output).shape[2:], sizes))
         return copies + batch * math.prod(filters[1:]) * positions * source.dtype.itemsize
 
@@ -42,6 +40,8 @@ def convolution_bytes(op: Op, sizes: Sizes) -> int:
         return copies + (w + own if last else max(blocked_input + w + own + y - output.nbytes(sizes), y))
     own += threads * w  # a partial gradient for each thread, or one to reorder
     reordering = x + source.nbytes(sizes) if max(named["stride"]) > 1 else 0  # the input's gradient, twice
+    if is_small:  # both images are first copied into oneDNN's own tensors
+        return source.nbytes(sizes) + output.nbytes(sizes) + max(x + y + own, reordering)
     return copies + (w + own if last else max(x + y + own, reordering))
 
 

@@ -18,6 +18,7 @@ from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Size, dense_strides, evaluate, normal, product, quotient
 from lowtide.graph.tiles import EDGES, Tiles
+from lowtide.options import Options
 from lowtide.passes.loops.body import neutral
 from lowtide.passes.loops.emit import with_loops_in_place
 from lowtide.passes.loops.region import Phase
@@ -26,6 +27,7 @@ from lowtide.passes.loops.space.region import Space
 from lowtide.passes.loops.space.tile import Tile
 from lowtide.passes.loops.sums import accumulator_type
 from lowtide.passes.loops.tiling import Combiner
+from lowtide.passes.volumes import directly
 from lowtide.policy import policy
 from lowtide.proposals import Context
 from lowtide.target.devices import target_of
@@ -41,7 +43,7 @@ def with_tiles(space: Space, phases: Iterable[Phase], whole: Collection[Value], 
     replacements: dict[Op, list[Op]] = {op: [] for op in space.stencils if not op.is_view}
     for phase in phases:
         writer = _Writer(space, phase, homes, context.builder(phase.stored[-1].origin))
-        replacements[graph.producer[phase.stored[-1]]] += writer.ops(whole)
+        replacements[graph.producer[phase.stored[-1]]] += writer.ops(whole, context.options)
     return without_dead_code(with_loops_in_place(graph, replacements))
 
 
@@ -59,13 +61,14 @@ class _Writer:
         self.taken: dict[tuple[Value, Grid], Halo] = {}
         self.pieces: dict[tuple[Value, Grid], tuple[Value, Halo]] = {}
 
-    def ops(self, whole: Collection[Value]) -> list[Op]:
+    def ops(self, whole: Collection[Value], options: Options) -> list[Op]:
         self._find_halos()
         for op in (op for op in self.phase.ops if op in self.halos):
             self._add(op, whole)
         tile = self.tile
+        ops = map(directly, tile.ops) if options.allows("direct_convolutions") else tile.ops
         inputs = (*tile.inputs.values(), *(inside for inside, _ in self.results.values()))
-        body = without_dead_code(Graph(inputs, (*tile.first, *tile.ops, *tile.last), (), tile.sizes))
+        body = without_dead_code(Graph(inputs, (*tile.first, *ops, *tile.last), (), tile.sizes))
         read = {outside: inside for outside, inside in tile.inputs.items() if body.users[inside]}
         body = body.but(inputs=(*read.values(), *inputs[len(tile.inputs) :]))
         frames = [self.space.stencils[self.space.graph.producer[value]].frame for value in self.phase.stored]

@@ -33,7 +33,9 @@ class Keeping:
         self._uses: dict[Value, set[int]] = defaultdict(set)
         self._kept = set(self.whole)
         for op in reversed(self._ops):
-            for value in self.whole.intersection(op.values):
+            # A copy of a slice is made as early as it can be, so that the rest of its source need not be kept.
+            is_early = op.name == "clone" and graph.nbytes(graph.base(op.args[0])) > graph.nbytes(op.result)
+            for value in op.values if is_early else self.whole.intersection(op.values):
                 self._uses[value].add(level[op])
             uses = [self._uses[value] for value in op.values if self._uses[value]]
             self._runs[op] = set().union(*uses) if op.is_view else set(map(min, uses))

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import is_fence
-from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.ops import Family, info
-from lowtide.graph.simplify import without_dead_code
+from lowtide.graph.simplify import escaping, without_dead_code
+from lowtide.graph.sizes import dense_strides
 from lowtide.passes.loops.draws import with_free_draws
 from lowtide.passes.loops.opening import opened
 from lowtide.passes.loops.space.sliding import POOL_GRADIENTS
@@ -31,7 +32,19 @@ def prepared(graph: Graph, narrow: float, context: Context) -> Graph:
     builders = {op: context.builder(op.origin) for op in wide}
     graph = graph.replacing({op: builder.ops for op, builder in builders.items() if _written_again(op, builder)})
     norms = [op for op in wide if info(op).family is Family.BATCH_NORM or "group_norm" in op.name]
-    return opened(without_dead_code(graph), norms, context)
+    return _with_slices_copied(opened(without_dead_code(graph), norms, context), narrow)
+
+
+def _with_slices_copied(graph: Graph, narrow: float) -> Graph:
+    """A concatenation's gradient is read in parts, and the skip's part much later. Then only that part is kept."""
+    visible, replacements = set(map(graph.root, escaping(graph))) | graph.written, {}
+    for op in (op for op in graph.ops if op.name == "slice" and op.origin.backward and graph.nbytes(op.result) > narrow):
+        source, view, copy = op.args[0], op.result.like(), op.result.like(stride=dense_strides(op.result.shape))
+        is_only_sliced = all(user.name == "slice" and user.named["dim"] == 1 for user in graph.users[source])
+        if is_only_sliced and source in graph.producer and graph.root(source) not in visible:
+            copying = call(aten.clone.default, view, memory_format=torch.contiguous_format, result=copy)
+            replacements[op] = [op.but(results=(view,)), copying, call(aten.alias.default, copy, result=op.result)]
+    return graph.replacing(replacements)
 
 
 def with_activations_repeated(graph: Graph, narrow: float, context: Context) -> Graph:
