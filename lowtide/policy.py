@@ -165,7 +165,7 @@ class Policy:
 
     # --- Tiles in space. They are tried if a convolution makes these bytes, and what they must keep whole is at most
     # this share of what the default plan works in without them.
-    tiled_bytes: int = 1 << 20
+    tiled_bytes: int = 256 << 10
     tiles_gain: float = 0.8
     # Ops stay whole if no tensor of theirs has this share of the largest image's bytes. Each share gives proposals.
     narrow_images: tuple[float, ...] = (1 / 6, 1 / 48)
@@ -176,8 +176,10 @@ class Policy:
     longest_over_shortest: float = 16
     # With batch norm, a batch of this many samples is divided in place of the images.
     tiled_batch: int = 8
+    # A loop ends before its halos, at both ends together, reach this share of an axis. What it repeats may add as much.
+    most_halo: float = 1 / 8
     # An op that moves positions by more than this share of an axis needs its operand whole.
-    longest_halo: float = 1 / 4
+    longest_shift: float = 1 / 4
 
     # --- Recomputing.
     # Each exchange rate gives one minimum cut.

@@ -74,7 +74,7 @@ def noise(*shape):
 
 @pytest.fixture(autouse=True)
 def any_halo():
-    with changed_policy(longest_halo=100):
+    with changed_policy(longest_shift=100):
         yield
 
 

@@ -86,6 +86,8 @@ def _definitions() -> dict[Any, Callable[..., Any]]:
     return composite_definitions() | {
         aten.mean.default: _mean,
         aten.mean.dim: _mean,
+        aten.var_mean.correction: _var_mean,
+        aten.var.correction: lambda *args, **options: aten.var_mean.correction(*args, **options)[0],
         aten.addmm.default: _addmm,
         aten.argmax.default: lambda x, dim=None, keepdim=False: _position(x, torch.amax, dim, keepdim),
         aten.argmin.default: lambda x, dim=None, keepdim=False: _position(x, torch.amin, dim, keepdim),
@@ -106,6 +108,17 @@ def _definitions() -> dict[Any, Callable[..., Any]]:
 def _mean(x: Tensor, dim: list[int] | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     total = x.sum(dim, keepdim, dtype=torch.promote_types(dtype or x.dtype, torch.float32))
     return (total / (x.numel() // total.numel())).to(dtype or x.dtype)
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    """torch's own definition ends in `prims.var`, which has no split rule and which Inductor cannot lower."""
+    if x.is_complex():
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = _mean(wide, dim, True)
+    squares = (wide - mean).square().sum(dim, keepdim)
+    freedom = x.numel() // mean.numel() - (1 if correction is None else correction)
+    return (squares / torch.sym_max(0, freedom)).to(x.dtype), mean.reshape(squares.shape).to(x.dtype)
 
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,7 +28,7 @@ def forcing_layer_loops() -> Iterator[None]:
 @contextmanager
 def forcing_tiles(**changes: Any) -> Iterator[None]:
     """Convolutions run on tiles, however small their images are. `changes` are to the policy."""
-    small = {"tiled_bytes": 0, "shortest_axis": 4, "narrow_images": (1 / 48,), "min_slowdown": math.inf}
+    small = {"tiled_bytes": 0, "shortest_axis": 4, "narrow_images": (1 / 48,), "most_halo": 1, "min_slowdown": 8}
     with preferring(lambda setting: "tiles" in setting.rules), changed_policy(**small | changes):
         yield
 

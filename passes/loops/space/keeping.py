@@ -12,6 +12,7 @@ from lowtide.graph.ir import Op, Value
 from lowtide.graph.kinds import compares_bits, is_inlinable
 from lowtide.passes.loops.region import Phase
 from lowtide.passes.loops.space.region import Space
+from lowtide.policy import policy
 from lowtide.target.machines import machine_for
 
 
@@ -56,7 +57,8 @@ class Keeping:
             longer = sum(self._graph.nbytes(x) * max(0, later[-1] - self._last(x)) for x in sources)
             seconds = sum(self._seconds(op) * len(set(later) - self._runs[op]) for op in ops)
             stored = (1 + len(later)) * nbytes / machine_for(value.device).bandwidth
-            if (saved := nbytes - longer / span) > 0 and seconds - stored <= seconds_per_byte * saved:
+            pays = (saved := nbytes - longer / span) > 0 and seconds - stored <= seconds_per_byte * saved
+            if pays and self._has_a_short_halo(value, ops):
                 self._kept.remove(value)
                 self.added += seconds
                 for op in ops:
@@ -93,6 +95,16 @@ class Keeping:
                     elif graph.base(operand) in graph.producer:
                         sources.add(graph.base(operand))
         return ops, sources
+
+    def _has_a_short_halo(self, value: Value, recipe: set[Op]) -> bool:
+        """Whether that holds for the chains through `value`, which end at the next values that are kept."""
+        graph, ops, pending = self._graph, set(recipe), [value]
+        while pending:
+            for op in graph.users[pending.pop()]:
+                if op not in ops and len(self._runs.get(op, ())) > 1:
+                    ops.add(op)
+                    pending += (each for each in op.values if each not in self._kept)
+        return max(self._space.depths(sorted(ops, key=graph.position.__getitem__))) <= policy().most_halo
 
     def _last(self, value: Value) -> int:
         return max((*self._uses[value], self._last_whole.get(value, 0)))

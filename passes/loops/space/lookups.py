@@ -96,7 +96,7 @@ def _reach(graph: Graph, index: Value, length: Any) -> Reach | None:
     ratio = Fraction(round(length / count)) if length >= count else Fraction(1, round(count / length))
     away = numbers.flatten() * ratio.denominator - torch.arange(count, device="cpu") * ratio.numerator
     first, last = (Fraction(int(each), ratio.denominator) for each in away.aminmax())
-    is_near = last - first <= max(_ALWAYS_NEAR, policy().longest_halo * length)
+    is_near = last - first <= max(_ALWAYS_NEAR, policy().longest_shift * length)
     return Reach(ratio, first - _MARGIN, last + _MARGIN) if is_near else None
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from lowtide.graph.intrinsics import CUT
 from lowtide.graph.ir import Graph, Intrinsic, Value
+from lowtide.graph.kinds import is_heavy
+from lowtide.graph.layers.runs import bytes_in_all_layers
 from lowtide.graph.sizes import concrete
 from lowtide.passes.loops.batch.region import is_batch_norm
 from lowtide.passes.loops.opening import opened
@@ -19,7 +21,10 @@ from lowtide.remarks import Rewrite
 
 
 def has_large_images(graph: Graph) -> bool:
-    return any(graph.nbytes(image) >= policy().tiled_bytes for image in images_in(graph)[:1])
+    """Whether convolutions also make most of what the forward's heavy ops make."""
+    images = [bytes_in_all_layers(graph, image) for image in images_in(graph)]
+    made = sum(bytes_in_all_layers(graph, op.result) for op in graph.ops if is_heavy(op) and not op.origin.backward)
+    return 2 * sum(images) > made and graph.nbytes(images_in(graph)[0]) >= policy().tiled_bytes
 
 
 def in_tiles(graph: Graph, context: Context, most_kept: float, seconds: float, most_added: float) -> Iterator[Proposal]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import accumulate
 
 import torch
 
@@ -20,6 +21,7 @@ from lowtide.passes.loops.space.lookups import lookup_stencil
 from lowtide.passes.loops.space.shifts import shifting_stencil
 from lowtide.passes.loops.space.sliding import sliding_stencil
 from lowtide.passes.loops.tiling import tensor_arguments
+from lowtide.policy import policy
 
 aten = torch.ops.aten
 
@@ -36,12 +38,46 @@ class Space(Region):
                 axes = (Axis(at, dim, image.shape[dim], self._scale(image, images[0], dim)) for at, dim in enumerate(dims))
                 self._grow(image, Grid.of(image.shape, axes))
         self._stop_at_the_first_update()
+        self._cuts: set[Op] = set()
+        self._cuts = self._where_to_cut()
 
     def is_wide(self, value: Value) -> bool:
         return self.graph.nbytes(value) > self.narrow
 
     def ends_loops(self, op: Op) -> bool:
-        return op.target is CUT or isinstance(op.target, Turn)
+        return op.target is CUT or isinstance(op.target, Turn) or op in self._cuts
+
+    def growth(self, op: Op) -> float:
+        """By what share of the image's length it widens the halo, on the axis where that is most."""
+        stencil, sizes = self.stencils[op], self.graph.sizes
+        reads = ((grid, stencil.reaches[at]) for at, _, grid in self.reads(op) if grid and at in stencil.reaches)
+        widths = ((own[x.number].last - own[x.number].first, x.length) for grid, own in reads for x in grid.axes)
+        return max((float(width) / evaluate(length, sizes) for width, length in widths), default=0)
+
+    def depths(self, ops: Iterable[Op]) -> Iterator[float]:
+        """For each of these ops, in order, the growth along the longest chain of them that leads to it."""
+        depth: dict[Value, float] = {}
+        for op in ops:
+            own = self.growth(op) + max((depth.get(x, 0) for x, grid in self.operands(op) if self.flows(x, grid)), default=0)
+            depth |= dict.fromkeys(op.values, own)
+            yield own
+
+    def _where_to_cut(self) -> set[Op]:
+        """Without norms, halos would grow until each tile read the whole image. So a loop ends where little is live."""
+        graph, loops, cuts = self.graph, defaultdict[int, list[Op]](list), set()
+        for op, level in self.levels().items():
+            loops[level] += [op] if op in self.stencils else []
+        for ops in loops.values():
+            last_read = {graph.base(value): at for at, op in enumerate(ops) for value in op.operands}
+            changes = [0] * (len(ops) + 1)
+            for at, value in ((at, x) for at, op in enumerate(ops) for x in op.values if x in last_read):
+                changes[at + 1] += graph.nbytes(value)
+                changes[last_read[value] + 1] -= graph.nbytes(value)
+            live, start = list(accumulate(changes)), 0
+            while length := next((at for at, x in enumerate(self.depths(ops[start:])) if at and x > policy().most_halo), 0):
+                start = min(range(start + length, start + length // 2, -1), key=live.__getitem__)
+                cuts.add(ops[start])
+        return cuts
 
     def reads(self, op: Op) -> Iterator[tuple[int, Value, Grid | None]]:
         for index, (value, grid) in enumerate(self.operands(op)):

@@ -30,7 +30,7 @@ def shifting_stencil(op: Op, grid: Grid, sizes: Sizes) -> Stencil | None:
     grids = list(map(result.across, arguments, reaches))
     # Every tile would compute a piece that reaches that far.
     for axis in result.axes:
-        near = policy().longest_halo * evaluate(axis.length, sizes)
+        near = policy().longest_shift * evaluate(axis.length, sizes)
         pairs = zip(arguments, offsets, strict=True)
         if any(min(abs(own[axis.dim]), evaluate(x.shape[axis.dim], sizes)) > max(near, 1) for x, own in pairs):
             return None
