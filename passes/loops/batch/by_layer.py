@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -77,3 +78,21 @@ class BatchByLayer(Batch):
             elif not op.is_view:
                 made += (value for value in op.values if value in self.tilings)
         return found
+
+
+class AroundObstacles(BatchByLayer):
+    """The same, but what lies before an op that needs the whole batch, such as a choice of experts, runs once more.
+
+    Otherwise the loop before that op stores all that the backward of its own ops will read.
+    """
+
+    def repeats(self, value: Value, reader: Op, *, is_stored: bool, is_repeated: bool) -> bool:
+        maker, position = self.graph.producer[value], self.graph.position
+        if maker.is_view or is_stored or maker.origin.backward or compares_bits(reader):
+            return maker.is_view
+        is_near = bisect(self._ends, position[maker]) == bisect(self._ends, position[reader])
+        return is_near and (is_repeated or reader.origin.backward)
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [index for index, op in enumerate(self.graph.ops) if self.ends_loops(op)]

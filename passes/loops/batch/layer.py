@@ -10,7 +10,7 @@ from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph
 from lowtide.graph.kinds import is_heavy
 from lowtide.graph.layers.runs import EntangledError, runs_of
-from lowtide.passes.loops.batch.by_layer import BatchByLayer
+from lowtide.passes.loops.batch.by_layer import AroundObstacles, BatchByLayer
 from lowtide.passes.loops.batch.region import Batch, batches_of, with_obstacles_opened
 from lowtide.passes.loops.batch.worth import worthwhile_phases
 from lowtide.passes.loops.draws import with_free_replays
@@ -26,8 +26,7 @@ def layers_in_parts(candidate: Candidate, context: Context) -> Iterator[Proposal
     if not any(each.rule == "recompute" for each in candidate.rewrites):
         return
     graph = with_free_replays(candidate.graph, context)
-    for batch in islice(batches_of(graph, BatchByLayer), policy().batches_tried):
-        batch = with_obstacles_opened(batch, context)
+    for batch in _batches(graph, context):
         phases = worthwhile_phases(batch)
         if not 0 < len(phases) <= policy().most_layer_loops or not (looped := _in_layer_loops(batch, phases, context)):
             continue
@@ -42,6 +41,13 @@ def layers_in_parts(candidate: Candidate, context: Context) -> Iterator[Proposal
             phases = worthwhile_phases(batch)
             if phases and (looped := _in_layer_loops(batch, phases, context)):
                 yield Proposal(looped, rewrites)
+
+
+def _batches(graph: Graph, context: Context) -> Iterator[Batch]:
+    for batch in islice(batches_of(graph, BatchByLayer), policy().batches_tried):
+        yield (batch := with_obstacles_opened(batch, context))
+        if any(batch.is_wide(x) and op.name in ("index", "index_select") for op, x in batch.obstacles.items()):
+            yield AroundObstacles(batch.graph, batch.seeds)
 
 
 def _in_layer_loops(batch: Batch, phases: list[Phase], context: Context) -> Graph | None:
