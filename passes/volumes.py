@@ -29,6 +29,10 @@ def directly(op: Op) -> Op:
     is_plain = image.rank == 5 and image.dtype is torch.float32 and all(len(each) == 3 for each in lists)
     # oneDNN takes no output padding that reaches the stride.
     is_plain = is_plain and all(more < step for more, step in zip(lists[-1], lists[0], strict=True))
-    if not is_plain or not torch.backends.mkldnn.enabled or not is_unfolded(smallest, named["weight"].shape, named["groups"]):
+    if (
+        not is_plain
+        or not torch.backends.mkldnn.enabled
+        or not is_unfolded(smallest, named["weight"].shape, named["groups"])
+    ):
         return op
     return op.but(target=DIRECT[op.target])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from lowtide.compat.convolutions import DIRECT
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.measure.meter import working_bytes
 from lowtide.target.scratch import scratch_of_call
@@ -46,6 +47,17 @@ def test_convolutions(batch, inputs, outputs, window, stride, groups, dtype, lay
     assert_bounded(
         aten.convolution_backward.default, gradient, x, weight, None, *geometry, [True, True, False], within=3
     )
+
+
+@pytest.mark.parametrize(("channels", "side"), [(32, 24), (16, 40), (1, 32)])
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_convolutions_of_one_volume(channels, side, is_direct):
+    x, weight = torch.randn(1, channels, side, side, side), torch.randn(16, channels, 3, 3, 3)
+    forward, backward = DIRECT.values() if is_direct else DIRECT
+    geometry = [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1
+    assert_bounded(forward, x, weight, None, *geometry, within=2)
+    gradient = aten.convolution(x, weight, None, *geometry)
+    assert_bounded(backward, gradient, x, weight, None, *geometry, [True, True, False], within=3)
 
 
 @pytest.mark.parametrize("length", [100, 256, 1000])

@@ -57,7 +57,9 @@ def ops_in_tiles(function, tensors, axes):
         validate(tiled, graph)
         seen.update(op.name for op in space.stencils)
         for rows in (1, 2, 3):
-            loops = {op: [op.but(target=replace(op.target, rows=rows))] for op in tiled.ops if isinstance(op.target, Tiles)}
+            loops = {
+                op: [op.but(target=replace(op.target, rows=rows))] for op in tiled.ops if isinstance(op.target, Tiles)
+            }
             found = runnable(tiled.replacing(loops), ATEN)(list(tensors), {})
             torch.testing.assert_close(found, expected, equal_nan=True)
     return seen
@@ -80,7 +82,11 @@ def any_halo():
 
 IMAGE = 2, 4, 11, 9
 CASES = {
-    "strided": (lambda x, w: F.conv2d(x, w, stride=(2, 3), padding=(2, 1), dilation=(2, 1)), (6, 4, 3, 2), "convolution"),
+    "strided": (
+        lambda x, w: F.conv2d(x, w, stride=(2, 3), padding=(2, 1), dilation=(2, 1)),
+        (6, 4, 3, 2),
+        "convolution",
+    ),
     "gaps": (lambda x, w: F.conv2d(x, w, stride=3, groups=2), (6, 2, 1, 2), "convolution_backward"),
     "transposed": (lambda x, w: F.conv_transpose2d(x, w, None, (2, 3), 1, (1, 2)), (4, 3, 4, 2), "convolution"),
     "causal": (lambda x, w: F.conv2d(F.pad(x, (0, 0, 2, 0)), w), (3, 4, 3, 1), "constant_pad_nd"),
@@ -137,4 +143,6 @@ def test_torchs_own_samples(name):
                 return result[0] if isinstance(result, tuple) else result
 
             seen += ops_in_tiles(function, [sample.input, *weights], spatial_axes(sample.input.dim(), SAMPLED[name]))
-    assert seen.keys() & {"convolution", "constant_pad_nd", "_unsafe_index", "var_mean"} or any("pool" in x for x in seen)
+    assert seen.keys() & {"convolution", "constant_pad_nd", "_unsafe_index", "var_mean"} or any(
+        "pool" in x for x in seen
+    )

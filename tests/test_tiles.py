@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import lowtide
 from lowtide.measure.meter import working_bytes
@@ -27,6 +28,11 @@ def peak_of(model, *batch):
     return working_bytes(step)
 
 
+def checked(model, image, labels, **options):
+    """In float64. These gradients have so few elements that in float32 eager's own error is often small by chance."""
+    return assert_same_as_eager(model.double(), image.double(), labels, **LEAN | options)
+
+
 @pytest.fixture
 def in_tiles():
     with forcing_tiles():
@@ -35,7 +41,7 @@ def in_tiles():
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_halos_are_composed_through_a_chain(in_tiles, executor):
-    report = assert_same_as_eager(Stripes(), *classified(61, 47), budget="min", executor=executor)
+    report = checked(Stripes(), *classified(61, 47), executor=executor)
     assert tiles_of(report).startswith("2 loops over tiles")
     assert min(loop.shards for loop in report.loops) > 1
 
@@ -43,7 +49,7 @@ def test_halos_are_composed_through_a_chain(in_tiles, executor):
 @pytest.mark.parametrize("executor", EXECUTORS)
 @pytest.mark.parametrize("padding", ["zeros", "replicate", "circular"])
 def test_padding_modes(in_tiles, executor, padding):
-    assert tiles_of(assert_same_as_eager(Stripes(4, padding), *classified(41, 30), budget="min", executor=executor))
+    assert tiles_of(checked(Stripes(4, padding), *classified(41, 30), executor=executor))
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
@@ -58,16 +64,33 @@ def test_padding_modes(in_tiles, executor, padding):
     ids=["batch", "group", "instance", "none"],
 )
 def test_statistics_are_taken_over_all_tiles(in_tiles, executor, shape, settings):
-    model = UNet(len(shape), **settings)
-    report = assert_same_as_eager(model, *segmented(*shape, batch=2), budget="min", executor=executor)
+    report = checked(UNet(len(shape), **settings), *segmented(*shape, batch=2), executor=executor)
     assert "over tiles" in tiles_of(report)
     assert [each for each in report.refusals if each.rule == "tiles"] == []
 
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_batch_norm_spans_the_parts_of_a_batch(in_tiles, executor):
-    report = assert_same_as_eager(UNet(norm="batch"), *segmented(8, 8, batch=11), budget="min", executor=executor)
+    report = checked(UNet(norm="batch"), *segmented(8, 8, batch=11), executor=executor)
     assert "over parts of the batch" in tiles_of(report)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize(("shape", "norm"), [((38, 26), "batch"), ((10, 14, 12), "group")])
+def test_float32_is_as_accurate_as_eager_over_many_batches(in_tiles, executor, shape, norm):
+    eager = UNet(len(shape), norm)
+    exact, ours = copy.deepcopy(eager).double(), copy.deepcopy(eager)
+    lowtide.apply_passes(ours, strict=True, budget="min", executor=executor)
+
+    def gradients(model, image, labels):
+        return torch.autograd.grad(model(image, labels), list(model.parameters()))
+
+    errors = torch.zeros(2, len(list(eager.parameters())), dtype=torch.float64)
+    for image, labels in (segmented(*shape) for _ in range(16)):
+        truth = gradients(exact, image.double(), labels)
+        found = (zip(gradients(model, image, labels), truth, strict=True) for model in (ours, eager))
+        errors += torch.tensor([[(x - y).square().sum() for x, y in pairs] for pairs in found])
+    assert (errors[0] / errors[1]).sqrt().max() < 2
 
 
 def test_under_autocast(in_tiles):
@@ -109,22 +132,31 @@ def test_a_whole_step(in_tiles):
     assert "tiles" in fired(lowtide.explain(step, *batch))
 
 
-def test_the_memory_does_not_grow_with_the_image():
-    peaks = []
-    for side in (384, 1216):
-        model = lowtide.apply_passes(Stripes(), strict=True, **LEAN)
-        peaks.append(peak_of(model, *classified(side, side)))
-    assert peaks[0] < peak_of(Stripes(), *classified(384, 384)) / 4
-    assert peaks[1] < 1.5 * peaks[0]
+@pytest.mark.parametrize("side", [256, 810])
+def test_one_budget_serves_ten_times_the_pixels(side):
+    batch, working = classified(side, side), 4 << 20
+    model = lowtide.apply_passes(Stripes(), strict=True, executor="aten", budget=batch[0].nbytes + working)
+    assert peak_of(model, *batch) <= working < peak_of(Stripes(), *batch) / 4
 
 
 def test_what_crosses_a_norm_can_wait_on_the_host(in_tiles):
-    report = assert_same_as_eager(UNet(), *segmented(64, 64), offload="activations", **LEAN)
+    report = checked(UNet(), *segmented(64, 64), offload="activations")
     assert {"tiles", "offload"} <= fired(report)
 
 
 def test_an_op_without_a_stencil_is_named(in_tiles):
     model = UNet()
-    model.inner.register_forward_hook(lambda _, __, result: result.cumsum(2) / 8)
-    report = assert_same_as_eager(model, *segmented(24, 20), **LEAN)
-    assert any(each.rule == "tiles" and each.reason.startswith("cumsum needs all of") for each in report.refusals)
+    model.inner.append(nn.AdaptiveAvgPool2d((22, 18)))
+    report = checked(model, segmented(24, 20)[0], segmented(22, 18)[1])
+    assert any(each.rule == "tiles" and "adaptive_avg_pool2d needs all of" in each.reason for each in report.refusals)
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_a_small_volume_is_convolved_without_writing_out_its_windows(executor):
+    model = nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.SiLU(), nn.ConvTranspose3d(16, 16, 3, 2, 1, 1))
+    volume, options = torch.randn(1, 16, 14, 14, 14), {"executor": executor, "disable": ["tiles"], "strict": True}
+    ours = lowtide.apply_passes(copy.deepcopy(model), **options)
+    peaks = [working_bytes(lambda each=each: each(volume).sum().backward()) for each in (model, ours)]
+    torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (ours, model)), atol=0.05, rtol=1e-4)
+    assert "direct_convolutions" in fired(lowtide.explain(ours, volume))
+    assert peaks[1] < peaks[0]

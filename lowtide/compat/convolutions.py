@@ -45,7 +45,9 @@ def _backward(gradient: Tensor, image: Tensor, weight: Tensor, *settings: Any) -
 
 def _as_declared(gradients: Sequence[Any], image: Tensor, wanted: Sequence[bool]) -> Any:
     forms = (lambda x: _like(x, image)), Tensor.contiguous, Tensor.contiguous
-    return tuple(form(each) if is_wanted else None for each, form, is_wanted in zip(gradients, forms, wanted, strict=True))
+    return tuple(
+        form(each) if is_wanted else None for each, form, is_wanted in zip(gradients, forms, wanted, strict=True)
+    )
 
 
 def _blank_backward(gradient: Tensor, image: Tensor, *settings: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -94,9 +94,12 @@ def without_function_modes() -> Iterator[None]:
 
 
 class Scope:
-    """Fake tensors over the given symbols. Tracing may assume things about them: `conditions` says what."""
+    """Fake tensors over the given symbols. Tracing may assume things about them: `conditions` says what.
 
-    def __init__(self, sizes: Mapping[sympy.Symbol, int]) -> None:
+    The symbols in `fixed` are traced as the numbers that they are now.
+    """
+
+    def __init__(self, sizes: Mapping[sympy.Symbol, int], fixed: Collection[sympy.Symbol] = ()) -> None:
         self.sizes = dict(sizes)
         self.shape_env = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.shape_env, allow_non_fake_inputs=True)
@@ -104,7 +107,8 @@ class Scope:
         self.numbers: dict[sympy.Symbol, Any] = {}
         for index, (symbol, size) in enumerate(sizes.items()):
             source = ConstantSource(f"size{index}")
-            inner = self.shape_env.create_symbol(size, source, DimDynamic.DYNAMIC) if size >= 2 else None
+            is_free = size >= 2 and symbol not in fixed
+            inner = self.shape_env.create_symbol(size, source, DimDynamic.DYNAMIC) if is_free else None
             self.numbers[symbol] = size if inner is None else self.shape_env.create_symintnode(inner, hint=size)
         self._outer = {number.node.expr: symbol for symbol, number in self.numbers.items() if type(number) is not int}
 
@@ -140,5 +144,5 @@ class Scope:
 
     def conditions(self) -> list[sympy.Basic]:
         # torch traces 0 and 1 as constants, and assumes that every symbol is neither.
-        ranges = [sympy.Ge(s, 2) if size >= 2 else sympy.Eq(s, size) for s, size in self.sizes.items()]
+        ranges = [sympy.Eq(s, size) if type(size) is int else sympy.Ge(s, 2) for s, size in self.numbers.items()]
         return [*ranges, *(guard.expr.xreplace(self._outer) for guard in self.shape_env.guards)]

@@ -47,11 +47,11 @@ def for_each_tile(
     operands: Sequence[Any],
     results: Sequence[Tensor],
     extents: Sequence[int],
-    rows: int,
+    edges: Sequence[int],
     sizes: Sequence[int],
 ) -> Sequence[Tensor]:
     """Call `body(*operands, *results, *edges, *starts, *sizes)` for each tile of a grid. It writes to `results`."""
-    for corner in corners(extents, rows):
+    for corner in corners(extents, edges):
         body(*operands, *results, *corner, *sizes)
     return results
 

@@ -33,6 +33,7 @@ from lowtide.execute.layouts import Declared, declared_layouts, is_costly_to_ali
 from lowtide.execute.receipts import cached_kernels
 from lowtide.graph.ir import Value, leaves
 from lowtide.graph.sizes import Shape, Sizes, concrete, dense_strides, evaluate, is_symbolic, symbols_in
+from lowtide.graph.tiles import EDGES
 from lowtide.progress import progress
 from lowtide.target.kernels import inlining_of
 from lowtide.target.scratch import scratch_of_call
@@ -189,7 +190,8 @@ class Kernels:
         untimed = {"deterministic": True} if self._device.type != "cpu" and _has_replicas() else {}
         try:
             with undisturbed(), inductor_settings(**untimed), progress("lowtide: generating kernels"):
-                scope = Scope(sizes)
+                # A plan's tiles have one size, and convolutions compile several times as fast with that known.
+                scope = Scope(sizes, fixed=EDGES)
                 return _Variant(strides, free, unaligned, *self._generate(scope, strides, unaligned)), sizes
         except Exception as error:
             survive(error, "Inductor", "That part runs as ATen calls", strict=self._strict)

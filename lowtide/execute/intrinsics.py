@@ -32,7 +32,7 @@ def loop_runner(loop: Loop, results: Sequence[Value], body: Runnable) -> Runnabl
         operands.clear()
         extent = evaluate(loop.extent, sizes)
         if isinstance(loop, Tiles):
-            for corner in corners(concrete(loop.extents, sizes), loop.rows_in(extent)):
+            for corner in corners(concrete(loop.extents, sizes), loop.edges(loop.rows)):
                 body(tensors.copy(), {**sizes, **loop.named(corner)})
             return outputs
         own = extent - loop.last_rows(extent) if loop.leaves_last else extent

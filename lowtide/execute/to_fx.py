@@ -34,8 +34,8 @@ from lowtide.graph.intrinsics import (
 from lowtide.graph.ir import Graph, Intrinsic, Op, Value, map_leaves
 from lowtide.graph.kinds import RESHAPES
 from lowtide.graph.sizes import Sizes, is_symbolic
-from lowtide.graph.transfers import OnHost, Transfer
 from lowtide.graph.tiles import Tiles
+from lowtide.graph.transfers import OnHost, Transfer
 from lowtide.graph.views import views_for
 
 aten = torch.ops.aten
@@ -163,7 +163,8 @@ class Writer:
         results += [operands.pop()] if loop.done else []
         if isinstance(loop, Tiles):
             _keep_calls_of(fx_calls.for_each_tile)
-            return self._call(fx_calls.for_each_tile, body, operands, results, list(loop.extents), loop.rows, sizes)
+            grid = list(loop.extents), loop.edges(loop.rows)
+            return self._call(fx_calls.for_each_tile, body, operands, results, *grid, sizes)
         if isinstance(loop.extent, int):
             rows = loop.rows_in(loop.extent)
         else:

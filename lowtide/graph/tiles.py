@@ -30,7 +30,14 @@ class Tiles(Loop):
     extents: Shape = ()
 
     def shard_sizes(self, rows: int, sizes: Sizes) -> Sizes:
-        return self.named(next(corners(concrete(self.extents, sizes), rows)))
+        return self.named(next(corners(concrete(self.extents, sizes), self.edges(rows))))
+
+    def edges(self, rows: int) -> list[int]:
+        """As short as that many tiles allow. Along an extent that changes they are `rows`, so that the code stays."""
+        return [-(-each // -(-each // rows)) if type(each) is int else rows for each in self.extents]
+
+    def rows_in(self, extent: int, wanted: int | None = None) -> int:
+        return wanted or self.rows
 
     def shards(self, rows: int, sizes: Sizes) -> int:
         return math.prod(-(-extent // rows) for extent in concrete(self.extents, sizes))
@@ -44,9 +51,8 @@ class Tiles(Loop):
         return f"tiles<{self.rows} of {' x '.join(map(str, self.extents))}>"
 
 
-def corners(extents: Sequence[int], rows: int) -> Iterator[tuple[int, ...]]:
-    """Each tile's edges, and then its starts. The edges are as short as that many tiles allow."""
-    edges = [-(-extent // -(-extent // rows)) for extent in extents]
+def corners(extents: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Each tile's edges, and then its starts."""
     for starts in itertools.product(*map(range, itertools.repeat(0), extents, edges)):
         yield *edges, *starts
 

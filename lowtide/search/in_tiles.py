@@ -22,7 +22,7 @@ from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.search.beam import Search
 from lowtide.search.folding import Folding
 from lowtide.search.pick import Goal, has_wishes, pick
-from lowtide.search.tuning import Setting
+from lowtide.search.tuning import Setting, settings
 
 
 def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
@@ -36,7 +36,9 @@ def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
     # What stopped the other loops is no news in a plan that has tiles.
     context = context.with_refusals([each for each in context.refusals if each.rule not in ("shard", "parts")])
     flat, seconds = unfolded(graph), whole.baseline.seconds
-    to_beat = whole.baseline.working if has_wishes() else policy().tiles_gain * pick(pool, Goal(), whole.baseline).working
+    to_beat = (
+        whole.baseline.working if has_wishes() else policy().tiles_gain * pick(pool, Goal(), whole.baseline).working
+    )
     proposals = list(in_tiles(flat, context, to_beat, seconds, (whole.slowdown - 1) * seconds))
     return _InTiles(whole, context, flat, proposals) if proposals else None
 
@@ -53,6 +55,17 @@ class _InTiles(Search):
         looking = [op for op in loops if any(each.name in LOOKUPS for each in op.target.body.ops)]
         symbols = symbols_in(size for op in looking for value in op.operands for size in value.shape[1:] or value.shape)
         return [sympy.Eq(symbol, self.model.sizes[symbol]) for symbol in sorted(symbols, key=str)]
+
+    def finalists(self, setting: Setting, exact: Model, limits: Sequence[int]) -> list[Setting]:
+        """Only one size of tile is compiled. If that misses a limit, smaller ones make up for what the model missed."""
+        found = super().finalists(setting, exact, limits)
+        guesses = settings(setting.candidate, self.model, None, {})
+        while limits and (excess := min(each.peak for each in found) - limits[0]) > 0:
+            if not (leaner := [each for each in guesses if each.peak <= setting.peak - excess]):
+                break
+            setting = max(leaner, key=lambda each: each.peak)
+            found += super().finalists(setting, exact, limits)
+        return found
 
     def finished(self, chosen: Setting, exact: Model) -> Candidate:
         best = super().finished(chosen, exact)

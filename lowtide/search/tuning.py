@@ -119,6 +119,8 @@ def row_counts(loop: Loop, model: Model, most_rows: int | None) -> set[int]:
     extent, tile = max(1, evaluate(loop.extent, model.sizes)), policy().tile
     counts = [base << shift for shift in range(extent.bit_length()) for base in (2, 3)]
     exact = {-(-extent // min(count, loop.most_shards or count)) for count in counts}
+    if isinstance(loop, Tiles) and model.footprint and model.executor == "inductor":  # each size is a compilation
+        return {loop.rows}
     if isinstance(loop, Tiles):  # the count is for each axis, so it goes up in smaller steps
         return {-(-extent // count) for count in (*counts, 5, 7, 10)}
     rows = {size if size < tile else -(-size // tile) * tile for size in exact}

@@ -15,8 +15,8 @@ from lowtide.graph.ir import Graph, Op, Value, call
 from lowtide.graph.kinds import CASTS, is_heavy
 from lowtide.graph.order import ordered
 from lowtide.graph.sizes import Sizes, evaluate
-from lowtide.graph.transfers import waits_for
 from lowtide.graph.tiles import Tiles
+from lowtide.graph.transfers import waits_for
 from lowtide.passes.recompute.exposure import Exposure, with_exposed_copied
 from lowtide.policy import policy
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lowtide.compat.decompositions import composite_definitions
 from lowtide.graph.from_fx import UnsupportedGraphError
-from lowtide.graph.ir import Graph, Op
+from lowtide.graph.ir import Graph, Op, call
 from lowtide.graph.kinds import is_heavy, is_product, is_zeros
 from lowtide.graph.ops import info
 from lowtide.graph.simplify import escaping, without_dead_code
-from lowtide.graph.sizes import same_shape
+from lowtide.graph.sizes import dense_strides, same_shape
 from lowtide.proposals import Context
 
 aten = torch.ops.aten
@@ -33,6 +33,17 @@ def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
         if not stays and (parts := _added_to_zeros(graph, op, context) or _parts(op, context)):
             replacements[op] = parts
     return without_dead_code(graph.replacing(replacements)) if replacements else graph
+
+
+def with_views_copied(graph: Graph, views: Collection[Op]) -> Graph:
+    """A loop can then store the copy in place of all that is viewed. Returns `graph` itself if aliasing forbids each."""
+    observed = [*escaping(graph), *(x for op in graph.ops if info(op).reads_storage for x in op.operands)]
+    fixed, replacements = {*map(graph.root, observed), *graph.written, *graph.inputs}, {}
+    for op in (op for op in views if not op.unpacks and graph.root(op.result) not in fixed):
+        view, copy = op.result.like(), op.result.like(stride=dense_strides(op.result.shape))
+        copying = call(aten.clone.default, view, memory_format=torch.contiguous_format, result=copy)
+        replacements[op] = [op.but(results=(view,)), copying, call(aten.alias.default, copy, result=op.result)]
+    return graph.replacing(replacements) if replacements else graph
 
 
 def can_be_opened(target: Any) -> bool:

@@ -29,6 +29,6 @@ def with_local_gradients(table: Mapping[Any, Callable[..., Any]]) -> dict[Any, C
 
 def _without_the_image(op: Any, gradient: Tensor, image: Tensor, *settings: Any) -> Any:
     """They read only its shape, so forward need not save it."""
-    if not any(image.stride()):
+    if all(step == 0 or size == 1 for step, size in zip(image.stride(), image.shape, strict=True)):
         return NotImplemented
     return op(gradient, torch.zeros((), dtype=image.dtype, device=image.device).expand(image.shape), *settings)

@@ -10,7 +10,7 @@ from itertools import groupby
 import torch
 
 from lowtide.graph.ir import Graph, Op, Value
-from lowtide.graph.kinds import is_pointwise, is_reduction, reduced_dims
+from lowtide.graph.kinds import is_low_precision, is_pointwise, is_reduction, reduced_dims
 from lowtide.graph.ops import info
 from lowtide.graph.ops.record import Labels
 from lowtide.graph.sizes import Shape, product, same_size
@@ -19,6 +19,7 @@ from lowtide.passes.loops.placement import only_reshapes
 from lowtide.passes.loops.space.grids import Grid, Halo, Stencil
 from lowtide.passes.loops.space.tile import Tile, with_pieces
 from lowtide.passes.loops.tiling import Combiner, tensor_arguments
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -52,7 +53,11 @@ def aligned_stencil(graph: Graph, op: Op, index: int, grid: Grid) -> Stencil | N
         if any(each.axes for each in results) or not signature.ignores_zeros:
             return None
         if combiner is Combiner.MOMENTS:
-            return Stencil((grid,), (combiner,) * len(results), frame=grid, run=partial(_moments, op, grid), fills={0: 0})
+            return Stencil(
+                (grid,), (combiner,) * len(results), frame=grid, run=partial(_moments, op, grid), fills={0: 0}
+            )
+        if op.name == "sum" and op.result.is_floating:
+            return Stencil((grid,), (combiner,), frame=grid, run=partial(_sum, op, grid), fills={0: 0})
         if combiner not in _COMBINED:
             return None
         fills = {at: neutral(combiner, x.dtype) for at, x in enumerate(arguments)}
@@ -132,19 +137,31 @@ def _as_it_is(
     return [tile.reshape(x, tile.shape(grid, halo)) for x, grid in zip(tile.call(call, shapes), results, strict=True)]
 
 
+def _widened(tile: Tile, piece: Value) -> Value:
+    """A CPU's norms sum in float64, and every kernel sums 16-bit numbers in float32."""
+    is_exact = target_of(piece.device).is_cpu and not is_low_precision(piece)
+    return tile.cast(
+        piece, torch.promote_types(piece.dtype or torch.float32, torch.float64 if is_exact else torch.float32)
+    )
+
+
+def _summed(tile: Tile, terms: Value, dims: list[int]) -> Value:
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(terms.shape))
+    return tile.emit(aten.sum.dim_IntList, terms, dims, True, result=tile.new(terms, shape, [terms]))
+
+
+def _sum(op: Op, grid: Grid, tile: Tile, halo: Halo, pieces: list[Value]) -> list[Value]:
+    return [tile.reshape(_summed(tile, _widened(tile, pieces[0]), _reduced_factors(op, grid)), op.result.shape)]
+
+
 def _moments(op: Op, grid: Grid, tile: Tile, halo: Halo, pieces: list[Value]) -> list[Value]:
     """The tile's count, its mean, and its sum of squared deviations from that."""
-    x, dims = tile.cast(pieces[0], torch.promote_types(op.args[0].dtype, torch.float32)), _reduced_factors(op, grid)
-
-    def summed(terms: Value) -> Value:
-        shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
-        return tile.emit(aten.sum.dim_IntList, terms, dims, True, result=tile.new(terms, shape, [terms]))
-
+    x, dims = _widened(tile, pieces[0]), _reduced_factors(op, grid)
     inside = tile.inside(grid, halo)
     positions = tile.emit(aten.sum.default, inside, result=inside.like(shape=(), stride=(), dtype=torch.int64))
     others = product(grid.factors[dim].size for dim in dims if not grid.factors[dim].axis)
     count = tile.compute(aten.mul.Tensor, positions, others)
-    mean = tile.compute(aten.div.Tensor, summed(x), tile.compute(aten.clamp_min.default, count, 1))
+    mean = tile.compute(aten.div.Tensor, _summed(tile, x, dims), tile.compute(aten.clamp_min.default, count, 1))
     deviations = tile.filled(tile.compute(aten.sub.Tensor, x, mean), grid, halo, 0)
-    squares = summed(tile.compute(aten.mul.Tensor, deviations, deviations))
+    squares = _summed(tile, tile.compute(aten.mul.Tensor, deviations, deviations), dims)
     return [count, *(tile.reshape(each, op.result.shape) for each in (mean, squares))]

@@ -70,7 +70,9 @@ def lookup_stencil(graph: Graph, op: Op, index: int, grid: Grid) -> Stencil | No
         written = covering(halo, needed(reaches, needed(backward, halo)))
         shape = tile.shape(of_table, written)
         zeros = tile.compute(aten.zeros_like.default, tile.blank(pieces[-1], shape))
-        (added,) = tile.call(with_pieces(op, [zeros, *from_the_piece(tile, written, pieces[1:-1]), pieces[-1]]), [shape])
+        (added,) = tile.call(
+            with_pieces(op, [zeros, *from_the_piece(tile, written, pieces[1:-1]), pieces[-1]]), [shape]
+        )
         return [tile.compute(aten.add.Tensor, tile.cropped(added, of_table, written, halo), pieces[0])]
 
     spread, fills = dict.fromkeys(range(1, len(arguments)), backward), {len(arguments) - 1: 0}

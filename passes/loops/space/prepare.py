@@ -10,13 +10,12 @@ from torch import Tensor
 
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import is_fence
-from lowtide.graph.ir import Graph, Op, Value, call
+from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.ops import Family, info
-from lowtide.graph.simplify import escaping, without_dead_code
-from lowtide.graph.sizes import dense_strides
+from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.loops.draws import with_free_draws
-from lowtide.passes.loops.opening import opened
+from lowtide.passes.loops.opening import opened, with_views_copied
 from lowtide.passes.loops.space.sliding import POOL_GRADIENTS
 from lowtide.passes.recompute.boundary import with_boundary
 from lowtide.passes.recompute.repeat import with_repeats
@@ -37,14 +36,9 @@ def prepared(graph: Graph, narrow: float, context: Context) -> Graph:
 
 def _with_slices_copied(graph: Graph, narrow: float) -> Graph:
     """A concatenation's gradient is read in parts, and the skip's part much later. Then only that part is kept."""
-    visible, replacements = set(map(graph.root, escaping(graph))) | graph.written, {}
-    for op in (op for op in graph.ops if op.name == "slice" and op.origin.backward and graph.nbytes(op.result) > narrow):
-        source, view, copy = op.args[0], op.result.like(), op.result.like(stride=dense_strides(op.result.shape))
-        is_only_sliced = all(user.name == "slice" and user.named["dim"] == 1 for user in graph.users[source])
-        if is_only_sliced and source in graph.producer and graph.root(source) not in visible:
-            copying = call(aten.clone.default, view, memory_format=torch.contiguous_format, result=copy)
-            replacements[op] = [op.but(results=(view,)), copying, call(aten.alias.default, copy, result=op.result)]
-    return graph.replacing(replacements)
+    slices = [op for op in graph.ops if op.name == "slice" and op.origin.backward and op.named["dim"] == 1]
+    apart = [op for op in slices if all(user.name == "slice" for user in graph.users[op.args[0]])]
+    return with_views_copied(graph, [op for op in apart if graph.nbytes(op.result) > narrow])
 
 
 def with_activations_repeated(graph: Graph, narrow: float, context: Context) -> Graph:
@@ -78,7 +72,9 @@ def _written_again(op: Op, builder: Builder) -> bool:
 def _as_three_gradients(op: Op, builder: Builder) -> bool:
     """The image's needs a halo that the weight's does not. It is the convolution in the other direction."""
     gradient, image, weight, _, stride, padding, dilation, transposed, _, groups, _ = op.named.values()
-    of_image, of_weight, of_bias = (value if wanted else None for value, wanted in zip(op.results, op.args[-1], strict=True))
+    of_image, of_weight, of_bias = (
+        value if wanted else None for value, wanted in zip(op.results, op.args[-1], strict=True)
+    )
     if of_weight:
         builder.ops.append(op.with_arguments(output_mask=[False, True, False]).but(results=(None, of_weight, None)))
     if of_bias:
@@ -91,7 +87,9 @@ def _as_three_gradients(op: Op, builder: Builder) -> bool:
             if any(more >= step for more, step in zip(op.named["output_padding"], settings[0], strict=False)):
                 return False
         else:
-            rest = [own - (made - 1) * step + 2 * pad - (size - 1) * gap - 1 for own, made, size, step, pad, gap in sizes]
+            rest = [
+                own - (made - 1) * step + 2 * pad - (size - 1) * gap - 1 for own, made, size, step, pad, gap in sizes
+            ]
         arguments = gradient, weight, None, *settings, not transposed, rest, groups
         builder.emit(aten.convolution.default, *arguments, result=of_image)
     return True

@@ -46,7 +46,9 @@ def in_tiles(graph: Graph, context: Context, most_kept: float, seconds: float, m
                     break
                 if is_new and keeping.peak <= most_kept and (phases := list(keeping.phases())):
                     what = "parts of the batch" if dims == (0,) else "tiles"
-                    detail = f"{len(phases)} loop{'s' * (len(phases) > 1)} over {what} of {widest.describe(graph.sizes)}"
+                    detail = (
+                        f"{len(phases)} loop{'s' * (len(phases) > 1)} over {what} of {widest.describe(graph.sizes)}"
+                    )
                     rewrite = Rewrite("tiles", detail, widest.origin.source)
                     yield Proposal(with_tiles(space, phases, keeping.whole, context), [rewrite])
                 is_new = False
@@ -73,7 +75,7 @@ def _space(graph: Graph, dims: Sequence[int], narrow: float, context: Context) -
         if graph is (graph := opened(graph, blocked, context)):
             break
     space = grown(with_activations_repeated(graph, narrow, context))
-    for op, value in space.obstacles.items():
+    for op, value in sorted(space.obstacles.items(), key=lambda pair: space.graph.position[pair[0]]):
         is_plain = op.target is not CUT and not isinstance(op.target, Intrinsic) and not op.is_view
         if is_plain and space.graph.nbytes(value) >= space.graph.nbytes(images_in(space.graph)[0]):
             reason = f"{op.name} needs all of {value.describe(graph.sizes)} at once, so that is stored between loops"

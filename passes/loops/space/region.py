@@ -35,7 +35,9 @@ class Space(Region):
         self.stencils: dict[Op, Stencil] = {}
         for image in images:
             if graph.producer[image] not in self.stencils and image.rank == images[0].rank:
-                axes = (Axis(at, dim, image.shape[dim], self._scale(image, images[0], dim)) for at, dim in enumerate(dims))
+                axes = (
+                    Axis(at, dim, image.shape[dim], self._scale(image, images[0], dim)) for at, dim in enumerate(dims)
+                )
                 self._grow(image, Grid.of(image.shape, axes))
         self._stop_at_the_first_update()
         self._cuts: set[Op] = set()
@@ -58,7 +60,9 @@ class Space(Region):
         """For each of these ops, in order, the growth along the longest chain of them that leads to it."""
         depth: dict[Value, float] = {}
         for op in ops:
-            own = self.growth(op) + max((depth.get(x, 0) for x, grid in self.operands(op) if self.flows(x, grid)), default=0)
+            own = self.growth(op) + max(
+                (depth.get(x, 0) for x, grid in self.operands(op) if self.flows(x, grid)), default=0
+            )
             depth |= dict.fromkeys(op.values, own)
             yield own
 
@@ -74,7 +78,9 @@ class Space(Region):
                 changes[at + 1] += graph.nbytes(value)
                 changes[last_read[value] + 1] -= graph.nbytes(value)
             live, start = list(accumulate(changes)), 0
-            while length := next((at for at, x in enumerate(self.depths(ops[start:])) if at and x > policy().most_halo), 0):
+            while length := next(
+                (at for at, x in enumerate(self.depths(ops[start:])) if at and x > policy().most_halo), 0
+            ):
                 start = min(range(start + length, start + length // 2, -1), key=live.__getitem__)
                 cuts.add(ops[start])
         return cuts

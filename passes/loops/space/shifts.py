@@ -23,7 +23,10 @@ def shifting_stencil(op: Op, grid: Grid, sizes: Sizes) -> Stencil | None:
     if op.name != "constant_pad_nd" and op.named["dim"] % op.result.rank not in grid.dims:
         return None
     arguments = tensor_arguments(op)
-    if not all(x.rank == op.result.rank and all(type(own[dim]) is int for dim in grid.dims) for x, own in zip(arguments, offsets, strict=True)):
+    if not all(
+        x.rank == op.result.rank and all(type(own[dim]) is int for dim in grid.dims)
+        for x, own in zip(arguments, offsets, strict=True)
+    ):
         return None
     reaches = [[Reach.of_kernel(1, padding=own[dim]) for dim in grid.dims] for own in offsets]
     result = grid.across(op.result, reaches[0])

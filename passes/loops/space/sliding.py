@@ -70,7 +70,10 @@ class _Kernel:
         changes = {}
         for name, numbers in ({"padding": [0] * len(grid.dims)} | tiled).items():
             old = self.paddings[self.first :] if name == "padding" else self.op.named[name]
-            old, new = list(old) * ((len(self.spans) - self.first) // len(old)), dict(zip(grid.dims, numbers, strict=True))
+            old, new = (
+                list(old) * ((len(self.spans) - self.first) // len(old)),
+                dict(zip(grid.dims, numbers, strict=True)),
+            )
             changes[name] = [new.get(dim, number) for dim, number in enumerate(old, self.first)]
         return with_pieces(self.op, pieces).with_arguments(**changes)
 
@@ -129,7 +132,9 @@ def _spreading(kernel: _Kernel, source: Grid, result: Grid, reaches: Sequence[Re
             indices = [_renumbered(tile, x, kernel.first, result, written, to_image=False) for x in pieces[2:]]
             call = kernel.on([image, tile.blank(image, tile.shape(result, written)), *indices], result)
             # With a stride beyond the kernel, rounding up would ask for one more position.
-            call = call.with_arguments(ceil_mode=False) if len(result.dims) == len(result.shape) - kernel.first else call
+            call = (
+                call.with_arguments(ceil_mode=False) if len(result.dims) == len(result.shape) - kernel.first else call
+            )
         return [tile.cropped(tile.call(call, [tile.shape(result, written)])[0], result, written, halo)]
 
     operands = (source, None, source) if has_indices else (source, *[None] * (len(tensor_arguments(op)) - 1))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lowtide.graph.ir import NOWHERE, Op, Value, map_leaves
+from lowtide.graph.kinds import is_pointwise
 from lowtide.graph.sizes import Shape, Size, Sizes, concrete, dense_strides, evaluate, is_symbolic, memory_order, normal
 from lowtide.graph.tiles import EDGES, PUT_TILE, STARTS, TAKE_TILE
 from lowtide.passes.loops.space.grids import Axis, Grid, Halo
@@ -154,9 +155,9 @@ class Tile:
         return piece if piece.dtype == dtype else self.emit(aten._to_copy.default, piece, dtype=dtype, result=result)
 
     def new(self, like: Value, shape: Shape, operands: Sequence[Value], dtype: torch.dtype | None = None) -> Value:
-        """A dense type, laid out as the largest of the operands that have its rank."""
-        peers = [each for each in operands if each.rank == len(shape) and 0 not in each.stride]
-        peer = max(peers, key=lambda each: evaluate(each.numel, self.sizes), default=None)
+        """A dense type, laid out as the first of the operands that has all its dimensions, as ATen does."""
+        whole = (x for x in operands if x.rank == len(shape) and 0 not in x.stride)
+        peer = next((x for x in whole if all(a != 1 or b == 1 for a, b in zip(x.shape, shape, strict=True))), None)
         stride = dense_strides(shape, peer.layout(self.sizes) if peer else None)
         return like.like(shape=tuple(shape), stride=stride, dtype=dtype or like.dtype)
 
@@ -186,7 +187,8 @@ class Tile:
 
     def call(self, op: Op, shapes: Sequence[Shape]) -> list[Value]:
         """Emit `op`, whose arguments are pieces by now, with results of these shapes."""
-        typed = dict(zip(op.values, map(self.new, op.values, shapes, [op.operands] * len(shapes)), strict=True))
+        follows = op.operands if is_pointwise(op) else op.operands[:1] if "stride" in op.named else ()
+        typed = {value: self.new(value, shape, follows) for value, shape in zip(op.values, shapes, strict=True)}
         if op.is_view:
             args, kwargs = map_leaves((op.args, dict(op.kwargs)), self._example)
             found = op.target(*args, **kwargs)
@@ -220,4 +222,6 @@ def _typed_as(example: torch.Tensor, like: Value, shape: Shape) -> Value:
     """With the example's order of dimensions and its broadcasts."""
     stored = [size if step else 1 for size, step in zip(shape, example.stride(), strict=True)]
     strides = dense_strides(stored, memory_order(example.stride()))
-    return like.like(shape=shape, stride=tuple(x if step else 0 for x, step in zip(strides, example.stride(), strict=True)))
+    return like.like(
+        shape=shape, stride=tuple(x if step else 0 for x, step in zip(strides, example.stride(), strict=True))
+    )

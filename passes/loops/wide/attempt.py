@@ -13,7 +13,7 @@ from lowtide.graph.simplify import without_dead_code
 from lowtide.graph.sizes import Shape, evaluate, product
 from lowtide.passes.loops.draws import with_these_freed
 from lowtide.passes.loops.online import with_online_sums
-from lowtide.passes.loops.opening import opened
+from lowtide.passes.loops.opening import opened, with_views_copied
 from lowtide.passes.loops.phases import phases_of
 from lowtide.passes.loops.region import Phase
 from lowtide.passes.loops.tiling import Tiling
@@ -98,6 +98,8 @@ def attempt_at(graph: Graph, tiling: Tiling, context: Context, followed: float =
             graph = with_online_sums(region, context)
         if graph is region.graph:
             graph = with_these_freed(graph, region.obstacles, context)
+        if graph is region.graph:
+            graph = with_views_copied(graph, region.narrow_views_read_outside())
         if graph is region.graph and narrow == region.narrow:
             break
     return Attempt(region)

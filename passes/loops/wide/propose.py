@@ -18,6 +18,7 @@ from lowtide.passes.loops.wide.attempt import Attempt, attempt_at, can_seed, til
 from lowtide.passes.loops.wide.columns import rows_that_fit, with_gradient_by_columns
 from lowtide.passes.loops.wide.obstacles import explain_obstacle
 from lowtide.passes.loops.wide.short_sums import MOST_SHARDS, short_sums
+from lowtide.passes.loops.wide.stacks import with_stacks_apart
 from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
@@ -77,7 +78,7 @@ def _loss_zone(graph: Graph) -> list[Value]:
 def _proposals(
     candidate: Candidate, kind: Sequence[Value], context: Context, forced: bool = False
 ) -> Iterator[Proposal]:
-    graph, working = candidate.graph, candidate.estimate.working
+    (graph, kind), working = with_stacks_apart(candidate.graph, list(kind)), candidate.estimate.working
     seed = _unsliced(graph, kind[0])
     thorough = not forced
     attempts: list[Attempt] = []

@@ -72,6 +72,14 @@ class Wide(Region):
     def finished(self, body: Graph, executor: str) -> Graph:
         return with_direct_additions(body)
 
+    def narrow_views_read_outside(self) -> list[Op]:
+        """Such as the blank's column in a transducer, which a recurrence reads frame by frame."""
+        graph = self.graph
+        views = (
+            op for op in self.placements if op.is_view and self.is_wide(op.args[0]) and not self.is_wide(op.result)
+        )
+        return [op for op in views if any(user not in self.placements for user in graph.users[op.result])]
+
     def _grow(self, seed: Value, tiling: Tiling) -> None:
         pending = deque([(seed, tiling)])
         while pending:
