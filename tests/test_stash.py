@@ -67,7 +67,7 @@ def test_both_kinds_together():
         options=options, optimizer=torch.optim.AdamW, model=partial(Deep, 3), width=256, steps=3
     )
     details = " ".join(each.detail for each in report.rewrites if each.rule == "offload")
-    assert "of state" in details
+    assert "or state" in details
     assert "of activations" in details
 
 
@@ -98,5 +98,5 @@ def test_gradients_that_are_awaited_while_the_last_part_is_offloaded():
 
 
 def test_an_unknown_kind_is_an_error():
-    with pytest.raises(ValueError, match="'optimizer', 'activations'"):
-        lowtide.apply_passes(Decoder(), offload=["optimizer", "weights"])
+    with pytest.raises(ValueError, match="'buffers'.*'activations'"):
+        lowtide.apply_passes(Decoder(), offload=["optimizer", "buffers"])

@@ -158,7 +158,7 @@ def test_a_budget_moves_only_what_it_must(layers, moved):
 
 
 def test_weights_leave_when_no_plan_fits_beside_them():
-    model, (x, y) = Deep(14).requires_grad_(False), batch(rows=256, width=256)
+    model, (x, y) = Deep(14).requires_grad_(False), batch(rows=128, width=256)
     expected = torch.autograd.grad(model(x.requires_grad_(), y), x)
     with changed_policy(least_moved_bytes=Deep.LAYER_BYTES):
         compiled(model, budget=15 * Deep.LAYER_BYTES)

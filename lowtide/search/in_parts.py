@@ -39,7 +39,7 @@ def search_in_parts(whole: Search, pool: Sequence[Setting], fold: Folder, bar: P
         return None
     if policy().part_samples is None and not _could_win(whole, pool):
         return None
-    if whole.original.hosting.inputs:  # each part would fetch every weight again
+    if _reads_hosted_weights(whole.original):  # each part would fetch every weight again
         return None
     if options.arena:
         context.refuse("parts", "an arena cannot serve loops within loops", hint="arena=False may need less memory")
@@ -49,6 +49,13 @@ def search_in_parts(whole: Search, pool: Sequence[Setting], fold: Folder, bar: P
     flat = with_free_draws(flat, context)
     proposal = model_in_parts(flat, context)
     return _InParts(whole, flat, proposal, fold, bar) if proposal else None
+
+
+def _reads_hosted_weights(graph: Graph) -> bool:
+    if not graph.hosting.inputs:
+        return False
+    passes = graph.ancestors(op.result for op in graph.ops if is_heavy(op))
+    return not set(graph.hosting.inputs).isdisjoint(value for op in passes for value in op.operands)
 
 
 def _could_win(whole: Search, pool: Sequence[Setting]) -> bool:

@@ -20,6 +20,7 @@ from lowtide.passes.loops.space.grids import Grid, Halo, Reach, Stencil, coverin
 from lowtide.passes.loops.space.tile import Tile, with_pieces
 from lowtide.passes.loops.tiling import tensor_arguments
 from lowtide.policy import policy
+from lowtide.target.devices import target_of
 
 aten = torch.ops.aten
 
@@ -70,9 +71,9 @@ def lookup_stencil(graph: Graph, op: Op, index: int, grid: Grid) -> Stencil | No
         written = covering(halo, needed(reaches, needed(backward, halo)))
         shape = tile.shape(of_table, written)
         zeros = tile.compute(aten.zeros_like.default, tile.blank(pieces[-1], shape))
-        (added,) = tile.call(
-            with_pieces(op, [zeros, *from_the_piece(tile, written, pieces[1:-1]), pieces[-1]]), [shape]
-        )
+        call = with_pieces(op, [zeros, *from_the_piece(tile, written, pieces[1:-1]), pieces[-1]])
+        # In torch 2.13, a CPU's generated scatter between two layouts writes past the end of its last vector.
+        (added,) = tile.call(call.but(interpreted=target_of(tile.device).is_cpu), [shape])
         return [tile.compute(aten.add.Tensor, tile.cropped(added, of_table, written, halo), pieces[0])]
 
     spread, fills = dict.fromkeys(range(1, len(arguments)), backward), {len(arguments) - 1: 0}
