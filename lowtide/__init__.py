@@ -6,6 +6,7 @@ from lowtide.errors import BudgetError, LowtideError, LowtideWarning
 __all__ = [
     "Accumulated",
     "BudgetError",
+    "Fit",
     "LowtideError",
     "LowtideWarning",
     "MismatchError",
@@ -16,6 +17,7 @@ __all__ = [
     "apply_passes",
     "describe_op",
     "explain",
+    "fit",
     "plan_offsets",
     "register_pass",
     "register_rewrite",
@@ -41,6 +43,8 @@ try:
     from lowtide.report.report import Report
     from lowtide.rewrites.sites import register_rewrite
     from lowtide.runtime import keeping
+    from lowtide.sizing.answer import Fit
+    from lowtide.sizing.fit import fit
     from lowtide.stages import register_pass, unregister
     from lowtide.standalone import run_passes, to_fx
     from lowtide.training.accumulate import Accumulated, accumulate

@@ -14,6 +14,7 @@ from lowtide.demo.run import SYSTEMS, USUAL_SYSTEMS, chosen_systems, run_demo
 from lowtide.demo.training import MIN_STEPS
 from lowtide.measure.calibrate import calibrate
 from lowtide.options import parse_budget
+from lowtide.sizing.command import add_fit
 from lowtide.target.calibration import SETTING, calibration_file, entry_name, save
 from lowtide.target.devices import target_of
 from lowtide.target.machines import built_in
@@ -23,9 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lowtide", description="Lower the peak memory of PyTorch training.")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_demo(commands)
+    add_fit(commands)
     _add_calibrate(commands)
     args = parser.parse_args(argv)
-    if args.device == "cuda" and not torch.cuda.is_available():
+    if vars(args).get("device") == "cuda" and not torch.cuda.is_available():
         commands.choices[args.command].error("--device cuda: torch sees no GPU")
     return args.run(args)
 

@@ -220,6 +220,8 @@ class Policy:
     visit_share: float = 1 / 16
     # Streamed tensors of many sizes fragment a GPU's allocator. Such a plan aims at this share of its room.
     streaming_share: float = 0.85
+    # It may also take this many times as long as the fastest that fits, to need less.
+    streaming_patience: float = 1.03
     # A written input leaves after the update that it is part of, which is taken to have at most this many more ops.
     longest_update: int = 32
     # A budget moves a kind of tensor unasked only if that frees these bytes, beyond two of the largest.

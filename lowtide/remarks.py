@@ -70,7 +70,7 @@ def note_refusal(refusal: Refusal) -> None:
 
 
 def note_rewrite(rewrite: Rewrite) -> None:
-    """For one that is no plan's."""
+    """Record a rewrite that happens at run time, outside any plan."""
     (_collecting[-1] if _collecting else _recent).append(rewrite)
 
 

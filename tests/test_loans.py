@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import lowtide
@@ -105,7 +106,9 @@ def test_no_cast_is_saved_and_no_weight_is_copied(x, executor):
 
     step()
     casts = DEPTH * WIDTH * WIDTH * 2
-    assert working_bytes(step) < casts  # which each of the two calls would save
+    narrow = x.detach().bfloat16(), model.layers[0].weight.bfloat16()
+    scratch = working_bytes(lambda: F.linear(*narrow))  # a 16-bit matmul's, which depends on the CPU
+    assert working_bytes(step) - scratch < casts  # which each of the two calls would save
     assert list(map(address_of, model.parameters())) == addresses
 
 

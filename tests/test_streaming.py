@@ -176,7 +176,10 @@ def test_min_moves_nothing_unasked(monkeypatch):
             assert isinstance(t.optimizer.state[t.model.layers[0].weight]["exp_avg"], Hosted) is is_moved
 
 
-def test_ctrl_c_waits_for_the_whole_update(monkeypatch):
+def test_ctrl_c_waits_for_the_whole_update(monkeypatch, request):
+    # A job in the background starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     eager, t = twins(partial(optim.Adam, eps=1e-4), offload=ALL)
     step_on = pieces.step_on
     monkeypatch.setattr(pieces, "step_on", lambda *call: (signal.raise_signal(signal.SIGINT), step_on(*call)))

@@ -8,6 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lowtide.compat.dataless import has_data
+from lowtide.hosting.tensor import Hosted
+
 _kinds = WeakIdKeyDictionary()
 
 
@@ -23,6 +26,11 @@ def forget(weights: Iterable[Tensor]) -> None:
 
 def is_chosen(weight: Any, kind: str) -> bool:
     return isinstance(weight, Tensor) and kind in _kinds.get(weight, ())
+
+
+def is_on_host(tensor: Any) -> bool:
+    """A tensor without data cannot move, so there the choice stands for the move."""
+    return isinstance(tensor, Hosted) or (bool(_kinds) and is_chosen(tensor, "weights") and not has_data(tensor))
 
 
 def has_any() -> bool:

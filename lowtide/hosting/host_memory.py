@@ -37,6 +37,10 @@ def available_bytes() -> int:
     return max(0, min([psutil.virtual_memory().available, *_left_by_cgroups(), *_left_by_rlimits()]))
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def spare_for_homes() -> int:
     """What may be pinned. The limit on a process's data does not count such mappings."""
     return max(0, min([psutil.virtual_memory().available, *_left_by_cgroups()]) - _LEFT_UNPINNED)

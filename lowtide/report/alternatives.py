@@ -1,16 +1,20 @@
-"""A step's peak had it run otherwise: in eager, or under budget="min". Both take time, so they wait to be asked for."""
+"""A step's peak had it run otherwise: in eager, or under other budgets. These take time, so they wait to be asked for."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from lowtide.compat.dataless import gpu_attention
 from lowtide.compat.symbolic import undisturbed
+from lowtide.cost.estimate import Estimate, Model
+from lowtide.graph.intrinsics import surroundings_of
+from lowtide.passes.backward.surroundings import surrounded
 from lowtide.report.holdings import Holdings
-from lowtide.report.step import during_the_update, held_in_step, moments_in_step
+from lowtide.report.step import Moment, during_the_update, held_in_step, moments_in_step, outside_graphs
 from lowtide.runtime.recording import Recording
 from lowtide.runtime.steps import Run
 from lowtide.search.pick import Goal
@@ -19,10 +23,22 @@ from lowtide.target.devices import planning_for
 
 T = TypeVar("T")
 
+# The frontier that is shown: its most points, their least ratio of peaks, and their most time.
+_MOST_POINTS, _APART, _SLOWEST = 10, 1.03, 4
+
 
 class Leanest(NamedTuple):
     peak: int
     slowdown: float
+
+
+class Point(NamedTuple):
+    """One plan that a budget could pick: the step's `peak` with it, its time, and the `rules` that it uses."""
+
+    peak: int
+    slowdown: float
+    rules: tuple[str, ...]
+    is_chosen: bool = False
 
 
 class Alternatives:
@@ -49,7 +65,30 @@ class Alternatives:
             peak = max(peak, saved + need.forward, saved + later + need.backward)
             saved += need.saved
         held = held_in_step(self._recording, self._holdings, None)
-        return max(peak + held.total(), sum(during_the_update(held, self._holdings)))
+        outside = outside_graphs(self._recording, self._holdings)
+        update = during_the_update(held, self._holdings, outside[0])
+        return max(peak + held.total() + max(outside), sum(update))
+
+    def frontier(self, moments: Sequence[Moment]) -> list[Point]:
+        """Of the graph that needs the most, with the others' plans as they are. `moments` are those of the step."""
+        runs = self._recording.runs
+        if not runs:
+            return []
+        main = max(runs, key=lambda run: run.plan.before.working)
+        own = {at for at, run in enumerate(runs) if run.program is main.program}
+        floor = max((moment.total for moment in moments if moment.run not in own), default=0)
+        peak = max(moment.total for moment in moments if moment.run in own)
+        (settings,) = _for_each([main], lambda run: run.program.frontier(run.sizes))
+        before, after = (sum(each.seconds for each in estimates) for estimates in _both(runs))
+        plan, around = main.plan, peak - _among_its_calls(main).working
+
+        def point(working: int, seconds: float, rules: Iterable[str]) -> Point:
+            added = len(own) * (seconds - plan.estimate.seconds)
+            return Point(max(floor, around + working), (after + added) / before, tuple(sorted(set(rules))))
+
+        chosen = point(peak - around, plan.estimate.seconds, (each.rule for each in plan.rewrites))
+        others = (point(each.working, each.seconds, each.rules) for each in settings)
+        return _spread([each for each in others if each.slowdown <= _SLOWEST], chosen._replace(is_chosen=True))
 
     @cached_property
     def leanest(self) -> Leanest | None:
@@ -60,6 +99,32 @@ class Alternatives:
         moments = moments_in_step(self._recording, self._holdings, plans)
         seconds = sum(plan.estimate.seconds for plan in plans) / sum(run.plan.before.seconds for run in runs)
         return Leanest(max((moment.total for moment in moments), default=0), seconds)
+
+
+def _both(runs: Sequence[Run]) -> tuple[list[Estimate], list[Estimate]]:
+    return [run.plan.before for run in runs], [run.plan.estimate for run in runs]
+
+
+def _among_its_calls(run: Run) -> Estimate:
+    """As the search counts it: with what the graph's other calls, one for each layer, have saved."""
+    if (calls := run.program.calls) == 1:
+        return run.plan.estimate
+    graph = surrounded(run.plan.graph, replace(surroundings_of(run.plan.graph), calls=calls))
+    with undisturbed(), planning_for(run.target):
+        return Model(run.plan.executor, run.plan.sizes).estimate(graph)
+
+
+def _spread(points: Sequence[Point], chosen: Point) -> list[Point]:
+    """The highest first. Each is clearly lower than the one before, and none is just another guess at `chosen`."""
+    peaks = [each.peak for each in (*points, chosen)]
+    step, kept = max(_APART, (max(peaks) / max(1, min(peaks))) ** (1 / _MOST_POINTS)), list[Point]()
+    for point in points:
+        is_apart = point.peak * step < chosen.peak or (
+            point.peak > chosen.peak * step and point.slowdown < chosen.slowdown
+        )
+        if is_apart and (not kept or point.peak * step < kept[-1].peak):
+            kept.append(point)
+    return sorted([*kept, chosen], key=lambda point: -point.peak)
 
 
 def _leanest_plan(run: Run) -> Plan:

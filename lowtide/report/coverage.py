@@ -14,7 +14,10 @@ from lowtide.units import size_text
 def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:
     if not recording.runs:
         return
-    if (count := len(recording.runs)) > 1:
+    is_measured = any(run.is_in_job and run.in_use for run in recording.runs)
+    if (count := len(recording.runs)) > 1 and is_measured:
+        yield f"The step runs as {count} graphs. What the code between them keeps is counted, but not its temporaries."
+    elif count > 1:
         yield f"The step runs as {count} graphs. The peak adds up what they hold at once, not the code between them."
     if holdings.job:
         yield "These figures cover the optimizer's state and its update, whose temporaries are a guess."
@@ -27,7 +30,7 @@ def coverage(recording: Recording, holdings: Holdings) -> Iterator[str]:
         )
         if recording.budget:
             yield "The budget counts that state once it exists, and the step is then planned again."
-    if unread := unread_bytes(holdings.weights, recording):
+    if not holdings.job and (unread := unread_bytes(holdings.weights, recording)):
         yield f"These figures leave out {size_text(unread)} of weights that no graph reads."
     if not all(run.has_data for run in recording.runs):
         yield (

@@ -15,15 +15,16 @@ from lowtide.capture.overrides import running_eagerly
 from lowtide.compat.dataless import answering_reads, as_fake, gpu_attention, in_mode_of
 from lowtide.origins import is_the_users, short_path
 from lowtide.remarks import Refusal, note_refusal
-from lowtide.target.devices import planning_for, target_of
+from lowtide.target.devices import Target, planning_for, target_of
+from lowtide.target.gpus import Gpu
 
 
 @contextmanager
-def without_data(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """A step on meta tensors is planned for a GPU, and one on fake tensors for their own device."""
+def without_data(tensors: Sequence[Tensor], optimizers: Sequence[Optimizer], card: Gpu | None = None) -> Iterator[None]:
+    """A step on meta tensors is planned for a GPU, or for `card`, and one on fake tensors for their own device."""
     with ExitStack() as stack:
         if metas := [tensor for tensor in tensors if tensor.is_meta]:
-            gpu = target_of(torch.device("cuda"))
+            gpu = Target(card) if card else target_of(torch.device("cuda"))
             for context in (as_fake(metas), planning_for(gpu), gpu_attention()):
                 stack.enter_context(context)
         stack.enter_context(in_mode_of(tensors))

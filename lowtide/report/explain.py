@@ -19,7 +19,7 @@ from lowtide.report.holdings import Holdings
 from lowtide.report.report import Report
 from lowtide.runtime.recording import recording
 from lowtide.runtime.steps import training_steps
-from lowtide.runtime.storages import storages_in
+from lowtide.runtime.storages import identities
 
 _NOTHING: Any = object()
 
@@ -67,7 +67,7 @@ def _of_training(target: Any) -> Report | None:
         or not signature(target.forward).parameters
     ):
         return None
-    weights = storages_in(target.parameters())
+    weights = identities(target.parameters())
     own = (step for step in steps if any(each.storage in weights for run in step.runs for each in run.inputs))
     return next((Report.of_training(step, [*target.modules(), *target.parameters()]) for step in own), None)
 

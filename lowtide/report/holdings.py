@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lowtide.compat.dispatch import tree_leaves
 from lowtide.runtime.job import Job
+from lowtide.runtime.optimizers import uses_the_host
 from lowtide.runtime.storages import Input, StorageRef, storages_in
 
 
@@ -22,6 +23,7 @@ class Holdings:
     buffers: dict[StorageRef, int]
     optimizer_state: dict[StorageRef, int]
     gradients: dict[StorageRef, int]
+    hosts: bool = False  # whether an optimizer has anything on the host
     job: Job | None = None
 
     @classmethod
@@ -35,6 +37,7 @@ class Holdings:
             storages_in(buffer for module in modules for buffer in module.buffers(recurse=False)),
             storages_in(tree_leaves([list(each.state.values()) for each in optimizers])),
             storages_in(weight.grad for weight in weights),
+            any(map(uses_the_host, optimizers)),
         )
 
     def kind(self, given: Input) -> str:

@@ -6,7 +6,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from lowtide.report import tables
-from lowtide.report.chart import COLOURS, chart
+from lowtide.report.chart import COLOURS, chart, frontier_chart
 from lowtide.report.tables import Table
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _STYLE = """
 .lowtide h2 { font-size: 17px; margin: 16px 0 10px }
 .lowtide p { margin: 8px 0 }
 .lowtide .charts { display: flex; flex-wrap: wrap; gap: 8px 24px }
-.lowtide figure { flex: 1 1 380px; margin: 0 }
+.lowtide figure { flex: 1 1 380px; max-width: 548px; margin: 0 }
 .lowtide figcaption { font-weight: 600 }
 .lowtide svg { width: 100%; height: auto; font-size: 11px }
 .lowtide svg text { fill: currentColor }
@@ -54,6 +54,8 @@ def fragment(report: Report) -> str:
         _tag("h2", tables.verdict(report)),
         _charts(report),
         _table(tables.summary(report)),
+        f'<div class="charts">{frontier_chart(report.frontier)}</div>' if len(report.frontier) > 1 else "",
+        _table(tables.frontier(report)),
         _table(tables.tensors(report, _TENSORS_SHOWN)),
         _table(tables.reasons(report)),
         _table(tables.rewrites(report)) or _tag("p", "Nothing was rewritten."),

@@ -17,7 +17,7 @@ from lowtide.runtime.storages import Input, StorageRef
 from lowtide.runtime.tensors import LiveTensor, tensors_at
 from lowtide.search.planner import Plan
 
-KINDS = ("weights", "state", "inputs", "gradients", "activations", "temporaries")
+KINDS = ("weights", "state", "inputs", "gradients", "activations", "temporaries", "outside")
 
 
 class Moment(NamedTuple):
@@ -43,8 +43,26 @@ def held_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan]
         held[holdings.kind(given)] += 0 if given.is_computed else given.lasting + (given.hosted if plans is None else 0)
     if holdings.job:
         held["state"] += holdings.job.state
+        held["weights"] += unread_bytes(holdings.weights, recording)
+    held["weights"] += 0 if plans is None else max((run.kept for run in recording.runs), default=0)
     held["gradients"] += sum(earlier_gradients(recording).values())
     return held
+
+
+def outside_graphs(recording: Recording, holdings: Holdings) -> list[int]:
+    """For each run of training, what a GPU's allocator held as it began, beyond all that this account knows.
+
+    That is what eager code has saved, the libraries' workspaces, other models and whatever else the program keeps.
+    """
+    if not any(run.is_in_job and run.in_use for run in recording.runs):
+        return [0] * len(recording.runs)
+    plans = [run.plan for run in recording.runs]
+    known, found = held_in_step(recording, holdings, plans).total(), [0]
+    known -= holdings.job.to_come if holdings.job else 0
+    for run, part in zip(recording.runs, _parts(recording, holdings, plans), strict=True):
+        found.append(found[-1] if run.in_use is None else max(0, run.in_use - known - part.computed_inputs))
+        known += part.saved + part.saved_inputs
+    return found[1:]
 
 
 def earlier_gradients(recording: Recording) -> dict[StorageRef, int]:
@@ -53,11 +71,11 @@ def earlier_gradients(recording: Recording) -> dict[StorageRef, int]:
     return {each.storage: each.lasting for each in adding if each.has_gradient}
 
 
-def during_the_update(held: Counter[str], holdings: Holdings) -> tuple[int, ...]:
+def during_the_update(held: Counter[str], holdings: Holdings, outside: int = 0) -> tuple[int, ...]:
     """The bytes of each kind while an optimizer steps outside the step's graphs. Empty if none does."""
     if (job := holdings.job) is None:
         return ()
-    live = Counter({**held, "gradients": job.gradients, "temporaries": job.temporaries})
+    live = Counter({**held, "gradients": job.gradients, "temporaries": job.temporaries, "outside": outside})
     return tuple(live[kind] for kind in KINDS)
 
 
@@ -76,11 +94,15 @@ def tensors_in_step(recording: Recording, moment: Moment) -> list[LiveTensor]:
     return sorted([*tensors_at(own, moment.kernel), *saved], key=lambda tensor: -tensor.nbytes)
 
 
-def moments_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan] | None) -> list[Moment]:
+def _parts(recording: Recording, holdings: Holdings, plans: Sequence[Plan] | None) -> list[_Part]:
     unrewritten = [(run.plan.unrewritten, run.plan.before) for run in recording.runs]
     graphs = unrewritten if plans is None else [(plan.graph, plan.estimate) for plan in plans]
     copied = {weight.nbytes for step in recording.steps for weight in step.weights if weight.requires_grad}
-    parts = [_Part(*each, run.inputs, holdings, copied) for each, run in zip(graphs, recording.runs, strict=True)]
+    return [_Part(*each, run.inputs, holdings, copied) for each, run in zip(graphs, recording.runs, strict=True)]
+
+
+def moments_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Plan] | None) -> list[Moment]:
+    parts, outside = _parts(recording, holdings, plans), outside_graphs(recording, holdings)
     held = held_in_step(recording, holdings, plans)
     existing = earlier_gradients(recording)
     forward: list[Moment] = []
@@ -92,11 +114,15 @@ def moments_in_step(recording: Recording, holdings: Holdings, plans: Sequence[Pl
         gradients = sum(size for key, size in made.items() if key not in existing)
         # Only the last graph's outputs reach the user. The others' are dropped once the next graph has run.
         dropped = part.unsaved_outputs if run + 1 < len(parts) else 0
-        forward += part.moments(run, range(part.turn), held, activations=saved + part.computed_inputs)
+        forward += part.moments(
+            run, range(part.turn), held, activations=saved + part.computed_inputs, outside=outside[run]
+        )
         later = range(part.turn, len(part.estimate.ops))
         activations = saved + part.saved_inputs - dropped
-        backward[:0] = part.moments(run, later, held, activations=activations, gradients=gradients)
-    if parts and (live := during_the_update(held, holdings)):
+        backward[:0] = part.moments(
+            run, later, held, activations=activations, gradients=gradients, outside=outside[run]
+        )
+    if parts and (live := during_the_update(held, holdings, outside[0])):
         backward.append(Moment(len(parts), 0, 0.0, live))
     return forward + backward
 
@@ -149,6 +175,6 @@ class _Part:
             # Compiled code can need less than the lifetimes add up to. Subtract that from the shortest-lived kinds
             # first.
             owed = 0
-            for kind in reversed(KINDS):
+            for kind in reversed(KINDS[:-1]):
                 live[kind], owed = max(0, live[kind] + owed), min(0, live[kind] + owed)
             yield Moment(run, kernel, self.estimate.times[kernel], tuple(live.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Tensors are large if they have this share of all the tensors at the peak.
 _LARGE = 0.05
+_BAR = 24
 
 
 class Table(NamedTuple):
@@ -29,6 +31,8 @@ def verdict(report: Report) -> str:
         return "No graph ran through lowtide."
     peak, budget = report.peak_after, report.budget
     sentence = f"Predicted peak: {size_text(peak)}, from {size_text(report.peak_before)}."
+    if report.host:
+        sentence += f" {size_text(report.host)} more wait on the host."
     if budget is None:
         return sentence
     if report.meets_budget:
@@ -48,6 +52,22 @@ def summary(report: Report) -> Table:
     if rows and report.leanest:
         rows.append(['"min"', size_text(report.leanest.peak), *blank, f"{report.leanest.slowdown:.2f}x"])
     return Table(("predicted", "peak", *KINDS, "time"), rows)
+
+
+def frontier(report: Report) -> Table:
+    """Each row's peak, as a budget, buys its plan."""
+    highest = max((point.peak for point in report.frontier), default=0)
+    rows = [
+        (
+            size_text(x.peak),
+            f"{x.slowdown:.2f}x",
+            "#" * math.ceil(_BAR * x.peak / highest),
+            "chosen" if x.is_chosen else "",
+            ", ".join(x.rules),
+        )
+        for x in report.frontier
+    ]
+    return Table(("budget", "time", "peak", "plan", "rewrites"), rows if len(rows) > 1 else [])
 
 
 def rewrites(report: Report) -> Table:

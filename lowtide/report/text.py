@@ -24,6 +24,7 @@ def text(report: Report) -> str:
     sections = [
         textwrap.fill(tables.verdict(report), WIDTH),
         _table(tables.summary(report)),
+        _table(tables.frontier(report)),
         _table(tables.rewrites(report)) or "Nothing was rewritten.",
         _table(tables.loops(report)),
         _table(tables.refusals(report)),

@@ -107,7 +107,7 @@ def op_by_op(module: fx.GraphModule) -> Callable[..., Any]:
 
 
 def _counted(graph: InEager, inputs: list[Any]) -> EagerNeed:
-    with _Counting(inputs) as bytes_:
+    with Counting(inputs) as bytes_:
         outputs = graph.run(inputs, dict.fromkeys(replacing_nodes(graph.module), bytes_.replacing), has_data=False)
         forward, saved = bytes_.peak, bytes_.live
         trained = [each for each in outputs if isinstance(each, Tensor) and each.grad_fn]
@@ -190,7 +190,9 @@ class _Custom(torch.autograd.Function):
         return None, None, None, *ctx.graph(*tangents, *saved)
 
 
-class _Counting(TorchDispatchMode):
+class Counting(TorchDispatchMode):
+    """Counts the `live` bytes of the tensors that calls make, and their `peak`, above those of `inputs`."""
+
     supports_higher_order_operators = True
 
     def __init__(self, inputs: list[Any]) -> None:

@@ -135,7 +135,10 @@ class Fitting:
 
         roomy = int(policy().streaming_share * room.aim) if self._program.fragments else room.aim
         aims = sorted({limit for limit in (roomy, room.aim, room.most) if limit < room.budget})
-        goal = Goal(room.budget, aims=tuple(aims))
+        # Room that a streamed plan leaves is not idle: it holds weights, and absorbs the allocator's fragments.
+        goal = Goal(
+            room.budget, aims=tuple(aims), patience=policy().streaming_patience if self._program.fragments else 1
+        )
         # A hook may also keep the gradient, so a budget in bytes does not count on its being dropped.
         around = Around(self.calls, room.adds and self._program.is_worth_planning_to_add(args))
 

@@ -14,6 +14,7 @@ from lowtide.hosting.choices import keeps_gradient
 from lowtide.hosting.tensor import Hosted
 from lowtide.runtime.optimizers import existing, offloaded, weights_of
 from lowtide.runtime.storages import storages_in
+from lowtide.target.devices import target_of
 
 # Adam has two of a weight's size at a time.
 _TEMPORARIES = 2
@@ -61,7 +62,7 @@ def temporary_bytes(optimizer: Optimizer, weights: Sequence[Tensor]) -> int:
     if is_in_place or is_compiled or settings.get("fused"):
         return 0
     sizes, foreach = [full_bytes([weight]) for weight in weights], settings.get("foreach", False)
-    takes_all_at_once = foreach or (foreach is None and not weights[0].is_cpu)
+    takes_all_at_once = foreach or (foreach is None and not target_of(weights[0].device).is_cpu)
     return sum(sizes) if takes_all_at_once else _TEMPORARIES * max(sizes)
 
 

@@ -6,7 +6,7 @@ hold, and again whenever no plan fits.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,12 @@ from lowtide.units import size_text
 
 # In the order of what they cost. A frozen weight's transfers hide behind its own layer, and never go back.
 _KINDS = ("frozen", "optimizer", "gradients", "weights")
-_NAMES = {"frozen": "frozen weights", "optimizer": "optimizer state", "gradients": "gradients", "weights": "weights"}
+KIND_NAMES = {
+    "frozen": "frozen weights",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "weights": "weights",
+}
 
 
 class OutOfRoom(Exception):
@@ -48,7 +53,7 @@ class Placed(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Sequence[Any], *, has_backward: bool) -> Placed:
-        hosted = tuple(at for at, each in enumerate(inputs) if isinstance(each, Hosted))
+        hosted = tuple(at for at, each in enumerate(inputs) if choices.is_on_host(each))
         if not choices.has_any():
             return cls(hosted)
         gradients = (at for at, each in enumerate(inputs) if has_backward and choices.is_chosen(each, "gradients"))
@@ -63,12 +68,18 @@ def place(tensors: Iterable[Any], device: torch.device, options: Options, *, tra
     model = _Model(tensors, device, trains=trains)
     asked = [kind for kind in _KINDS if options.offloads("weights" if kind == "frozen" else kind)]
     model.move(asked, is_asked=True)
-    if model.worth_moving() and (limit := model.limit(options)) is not None and (total := model.total()) > limit:
-        kinds, enough = [], policy().resident_share * limit - 3 * model.largest
-        for kind, nbytes in model.worth_moving().items():
-            kinds += [kind] if total > enough else []
-            total -= nbytes
-        model.move(kinds, is_asked=False)
+    if model.worth_moving() and (limit := model.limit(options)) is not None:
+        model.move(kinds_to_move(model.worth_moving(), model.total(), limit, model.largest), is_asked=False)
+
+
+def kinds_to_move(sizes: Mapping[str, int], total: int, limit: int, largest: int) -> list[str]:
+    """The first of `sizes`, if a job that holds `total` bytes is over the limit. `largest` is its largest weight."""
+    kinds, enough = [], policy().resident_share * limit - 3 * largest if total > limit else total
+    for kind, nbytes in sizes.items():
+        if total > enough:
+            kinds.append(kind)
+        total -= nbytes
+    return kinds
 
 
 def choose_among(tensors: Iterable[Any], options: Options) -> None:
@@ -143,7 +154,7 @@ class _Model:
         sizes = {kind: nbytes for kind in kinds if (nbytes := self._bytes_of(kind))}
         leaving = [each for kind in ("frozen", "weights") if kind in kinds for each in self._members(kind)]
         in_ram = sum(each.nbytes for each in leaving if each.is_cpu and self._device.type != "cpu")
-        require_room(sum(sizes.values()) - in_ram, self._device, " and ".join(map(_NAMES.__getitem__, sizes)))
+        require_room(sum(sizes.values()) - in_ram, self._device, " and ".join(map(KIND_NAMES.__getitem__, sizes)))
         if leaving:
             install_patches(Need.HOSTING)
         if held := [each for each in leaving if not send_to_host(each, self._device)]:
@@ -191,6 +202,6 @@ class _Model:
         for weight in (each for each in self._all if kinds and is_wrapper(each)):
             if _is_sharded(weight) or (weight.requires_grad and "optimizer" in kinds):
                 raise LowtideError(
-                    f"offload cannot move the {_NAMES[kinds[-1]]} of a {type(weight).__name__}. Under FSDP2, give "
+                    f"offload cannot move the {KIND_NAMES[kinds[-1]]} of a {type(weight).__name__}. Under FSDP2, give "
                     "fully_shard offload_policy=CPUOffloadPolicy() instead."
                 )

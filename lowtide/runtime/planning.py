@@ -24,6 +24,7 @@ from lowtide.runtime.plans import cached_plan
 from lowtide.search.pick import Goal
 from lowtide.search.placing import with_arena
 from lowtide.search.planner import Plan, Planner
+from lowtide.search.tuning import Setting
 from lowtide.target.devices import target_of
 
 
@@ -41,6 +42,10 @@ class Around(NamedTuple):
     drops_outputs: bool = False
     lent: frozenset[int] = frozenset()
     free: int | None = None
+
+    @property
+    def among(self) -> Surroundings:
+        return Surroundings(self.calls, self.adds or self.drops_gradients, lent=self.lent)
 
 
 class Assumed(NamedTuple):
@@ -70,9 +75,7 @@ class Planning:
 
     def plan(self, goal: Goal, around: Around, footprint: Footprint | None) -> Plan:
         """A plan with the figures of one call, in an arena if the options ask for one."""
-
-        alone = Surroundings(drops_gradients=around.drops_gradients, lent=around.lent)
-        among = replace(alone, calls=around.calls, drops_gradients=around.adds or around.drops_gradients)
+        alone, among = Surroundings(drops_gradients=around.drops_gradients, lent=around.lent), around.among
 
         def one_call(goal: Goal) -> Plan:
             dropped = self.dropped(around) if not goal.limits else frozenset()  # a limit holds whatever is kept
@@ -87,6 +90,9 @@ class Planning:
         budget = goal.limits[0] if goal.limits else goal.budget
         return with_arena(one_call(goal), budget, lambda lower: one_call(Goal(lower)), footprint)
 
+    def frontier(self, around: Around) -> list[Setting]:
+        return self._planner(replace(around.among, dropped=self.dropped(around)), is_bounded=False)[1].frontier()
+
     @property
     def worth_lending(self) -> Iterator[int]:
         return worth_lending(self._graph)
@@ -95,12 +101,15 @@ class Planning:
         """The positions of the outputs that the caller is expected to let go of before backward."""
         return self._spare_positions if around.drops_outputs else frozenset()
 
-    def _picked(self, goal: Goal, among: Surroundings, footprint: Footprint | None) -> Plan:
-        is_bounded = bool(goal.limits) and not all(target_of(value.device).is_cpu for value in self._graph.producer)
+    def _planner(self, among: Surroundings, *, is_bounded: bool) -> tuple[Graph, Planner]:
         if (among, is_bounded) not in self._planners:
             graph = surrounded(self._graph, among)
             self._planners[among, is_bounded] = graph, Planner(graph, self._options, self._spare, bounded=is_bounded)
-        graph, planner = self._planners[among, is_bounded]
+        return self._planners[among, is_bounded]
+
+    def _picked(self, goal: Goal, among: Surroundings, footprint: Footprint | None) -> Plan:
+        is_bounded = bool(goal.limits) and not all(target_of(value.device).is_cpu for value in self._graph.producer)
+        graph, planner = self._planner(among, is_bounded=is_bounded)
         search = partial(planner.plan, goal, footprint)
         # Without data there is no footprint, so the plan is only a forecast.
         return cached_plan(graph, self._options, goal, self._spare, search) if footprint else search()

@@ -33,7 +33,7 @@ from lowtide.runtime.as_written import LeanerAsWritten, or_as_written
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
 from lowtide.runtime.full_masks import are_all_ones, padding_masks
-from lowtide.runtime.held import free_bytes
+from lowtide.runtime.held import free_bytes, usable_bytes
 from lowtide.runtime.job import Job, trained_among
 from lowtide.runtime.joint import Callers, Joint
 from lowtide.runtime.loans import can_be_lent
@@ -44,9 +44,12 @@ from lowtide.runtime.recording import current_recording
 from lowtide.runtime.runner import Runner
 from lowtide.runtime.savings import Savings
 from lowtide.runtime.steps import Run, Step, current_step
+from lowtide.runtime.storages import inputs_in
 from lowtide.search.pick import Goal
 from lowtide.search.placing import PlacedPlan
 from lowtide.search.planner import Plan
+from lowtide.search.tuning import Setting
+from lowtide.target.devices import target_of
 from lowtide.units import size_text
 
 # The step that is running, and enough before it for one of them to be whole.
@@ -224,6 +227,9 @@ class Program:
         """The plan under another budget, for which nothing is compiled."""
         return self._planning_at(sizes).plan(goal, self._around._replace(free=None), None)
 
+    def frontier(self, sizes: Sizes) -> list[Setting]:
+        return self._planning_at(sizes).frontier(self._around)
+
     @cached_property
     def device(self) -> torch.device:
         """The one that a budget is for: the accelerator that makes the most tensors, wherever the inputs are."""
@@ -293,8 +299,12 @@ class Program:
             inputs = sum(value.nbytes(sizes) for value in self.joint.graph.inputs)
             beside = job.beside_the_graph(adds=self._has_added) + (self.callers.held if self.calls > 1 else 0)
             goal = Goal(None, beside, inputs + job.during_the_update if job.has_update else 0)
-            if all(has_data(arg) for arg in args if isinstance(arg, Tensor)) and (free := free_bytes(self.device)):
+            is_real = all(has_data(arg) for arg in args if isinstance(arg, Tensor))
+            if is_real and (free := free_bytes(self.device)):
                 around = around._replace(free=free - job.to_come)
+            elif not is_real and not target_of(self.device).is_cpu:  # a forecast, for a card that holds nothing else
+                held = sum(each.nbytes for each in inputs_in(args, is_first=True))
+                around = around._replace(free=usable_bytes(self.device, 0, has_data=False) - held - beside)
 
         def search(plan_for: Callable[[Goal], Plan]) -> Plan:
             planned = self.site.kept(plan_for(goal), lambda budget: plan_for(Goal(budget)))

@@ -17,6 +17,7 @@ from lowtide.compat.dataless import has_data
 from lowtide.compat.ddp import active_ddp
 from lowtide.compat.symbolic import undisturbed
 from lowtide.graph.sizes import Sizes
+from lowtide.hosting.cells import kept_bytes
 from lowtide.remarks import Refusal, Rewrite, is_collecting, take_recent
 from lowtide.runtime.copies import SharedCopies
 from lowtide.runtime.ledger import Ledger
@@ -50,6 +51,8 @@ class Run:
     target: Target  # that CPU tensors stand for
     saved: Callable[[], object] = lambda: None
     is_in_job: bool = False
+    in_use: int | None = None  # what a GPU's allocator had handed out as it began
+    kept: int = 0  # the part of that which is copies of hosted weights
 
     @property
     def adds(self) -> bool:
@@ -103,7 +106,7 @@ class Step:
         return len(self.runs) >= _MOST_RUNS or not (is_waiting or is_in_backward())
 
     def ledger_for(self, program: Program) -> Ledger:
-        """A new one is told of the last step that began with the same function."""
+        """This step's memory ledger. A new ledger forecasts from the last step that began with the same function."""
         if self.ledger is None:
             earlier = (step.ledger for step in _latest_first())
             self.ledger = Ledger(next((x for x in earlier if x and x.begins_with(program.site)), None))
@@ -122,6 +125,9 @@ class Step:
             self.ddp = weakref.ref(ddp)
         for listener in run_listeners:
             listener(run, args)
+        # Asking takes as long as ten launches, so of a stack of layers only the first is measured.
+        if is_real and program.device.type == "cuda" and not (self.runs and self.runs[-1].program is program):
+            run.in_use, run.kept = torch.cuda.memory_allocated(program.device), kept_bytes(program.device)
         self.runs.append(run)
         return run
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lowtide.compat.unwrapping import plain_tensors_in
+from lowtide.hosting.choices import is_on_host
 from lowtide.hosting.tensor import Hosted
 from lowtide.lazy.tensor import LazyTensor
 
@@ -44,7 +45,7 @@ def inputs_in(args: Iterable[Any], *, is_first: bool, share: float | None = None
         is_weight, is_computed = isinstance(tensor, nn.Parameter), not (is_first or tensor.is_leaf)
         has_gradient = is_weight and tensor.grad is not None
         for part in plain_tensors_in(tensor):
-            storage, hosted = storage_of(part), part.nbytes if isinstance(part, Hosted) else 0
+            storage, hosted = storage_of(part), part.nbytes if is_on_host(part) else 0
             nbytes = 0 if hosted else storage.nbytes()
             shard = int(share * nbytes) if share and is_weight else None
             given = Input(reference(storage), nbytes, is_weight, is_computed, tensor.requires_grad, shard, has_gradient)
@@ -66,6 +67,11 @@ def storages_in(values: Iterable[Any]) -> dict[StorageRef, int]:
     """The bytes of each."""
     storages = (each for value in values if isinstance(value, Tensor) for each in storages_of(value))
     return {reference(storage): storage.nbytes() for storage in storages}
+
+
+def identities(tensors: Iterable[Tensor]) -> set[StorageRef]:
+    """What `inputs_in` knows these tensors by, whether or not they are on the host."""
+    return {reference(storage_of(part)) for tensor in tensors for part in plain_tensors_in(tensor)}
 
 
 def reference(storage: torch.UntypedStorage) -> StorageRef:

@@ -27,11 +27,10 @@ from lowtide.proposals import Candidate, Context, Pass, Proposal
 from lowtide.remarks import Rewrite
 from lowtide.search.folding import Folding, has_no_loop_in_a_layer, is_one_chain, loops_only_outside_layers
 from lowtide.search.interpret import with_small_segments_interpreted
+from lowtide.search.log import log, log_points
 from lowtide.search.pick import Goal, best_trade, has_wishes, pick
 from lowtide.search.pipeline import BRANCHING, EARLY, LATE, Stage
 from lowtide.search.tuning import Form, Setting, settings
-
-_log = logging.getLogger("lowtide.search")
 
 
 class Search:
@@ -74,12 +73,13 @@ class Search:
         bar.expect(len(BRANCHING))
         pool = self.start
         ops = min(len(each.candidate.graph.ops) for each in pool)
-        _log.info("%s search of %d ops", "a narrow" if ops > policy().large_graph else "a", ops)
+        log.info("%s search of %d ops", "a narrow" if ops > policy().large_graph else "a", ops)
         with changed_policy(**NARROW if ops > policy().large_graph else {}):
             for _, same in groupby(BRANCHING):
                 for turn, stage in enumerate(same):
                     pool = self._branch(stage, pool) if turn < policy().rounds else pool
                     bar.advance(stage.rule)
+        log_points(logging.INFO, f"every stage has run, and left {len(pool)} plans", pool, self.baseline.seconds)
         return pool + self.fallback
 
     @cached_property
@@ -188,7 +188,9 @@ class Search:
             if (stage.propose, parent) not in self.tried:
                 self.tried.add((stage.propose, parent))
                 rungs = map(self._settings, self._drafts(stage, parent))
-                added += [each for rung in (self._climb(rungs) if stage.ladder else rungs) for each in rung]
+                for rung in self._climb(rungs) if stage.ladder else rungs:
+                    log_points(logging.DEBUG, f"{stage.rule} proposes", rung, self.baseline.seconds)
+                    added += rung
         return added if added and stage.forced else pool + added
 
     def _drafts(self, stage: Stage, parent: Candidate) -> Iterator[Candidate]:
@@ -207,7 +209,10 @@ class Search:
         for rung in rungs:
             yield rung
             peak, seconds = min(each.peak for each in rung), min(each.seconds for each in rung)
-            if peak > policy().clearly_more * lowest or seconds > self.slowdown * self.baseline.seconds:
+            if (is_slow := seconds > self.slowdown * self.baseline.seconds) or peak > policy().clearly_more * lowest:
+                log.info(
+                    "recomputing stops at a plan that %s", "is too slow" if is_slow else "holds more than the last"
+                )
                 return
             lowest = min(lowest, peak)
 

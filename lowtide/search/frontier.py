@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,6 +17,7 @@ from lowtide.search.beam import Search
 from lowtide.search.folding import Folder, Folding
 from lowtide.search.in_parts import search_in_parts
 from lowtide.search.in_tiles import search_in_tiles
+from lowtide.search.log import log, log_points
 from lowtide.search.pick import Goal, front, has_wishes, pick
 from lowtide.search.restructuring import Restructured, restructured
 from lowtide.search.tuning import Setting
@@ -97,6 +99,7 @@ class Frontier:
 
     def _from(self, roots: Sequence[Search], reach: Reach, bar: Progress) -> Points:
         if reach is Reach.FREE:
+            log.info("only rewrites that cost no time are tried, since the graph is tiny or may fit as it is")
             return dict.fromkeys(roots[0].start + roots[0].fallback, roots[0])
         points = {point: search for search in roots for point in search.explore(bar)}
         if in_parts := search_in_parts(roots[0], list(points), self._fold, bar):
@@ -130,6 +133,7 @@ class Frontier:
             traced = self._traced
             known |= dict.fromkeys(traced.finalists(traced.as_traced()[0], exact, goal.limits), traced)
             best = min(known, key=lambda each: each.peak)
+        log_points(logging.INFO, f"budget={goal.budget!r} picks", [best], self._traced.baseline.seconds)
         return best, known[best]
 
     def _has_lost(self, best: Setting) -> bool:

@@ -26,6 +26,7 @@ from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.remarks import Rewrite
 from lowtide.search.beam import Search
 from lowtide.search.folding import Folder, Folding
+from lowtide.search.log import log
 from lowtide.search.pick import Goal, pick
 from lowtide.search.pipeline import LATE
 from lowtide.search.tuning import Form, Setting, row_counts, settings
@@ -38,6 +39,7 @@ def search_in_parts(whole: Search, pool: Sequence[Setting], fold: Folder, bar: P
     if not options.allows("parts") or options.shard_size is not None:
         return None
     if policy().part_samples is None and not _could_win(whole, pool):
+        log.info("the whole model is not tried in parts: it has no batch, or its sums would take what parts save")
         return None
     if _reads_hosted_weights(whole.original):  # each part would fetch every weight again
         return None

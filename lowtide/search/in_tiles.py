@@ -21,8 +21,10 @@ from lowtide.policy import policy
 from lowtide.proposals import Candidate, Context, Proposal
 from lowtide.search.beam import Search
 from lowtide.search.folding import Folding
+from lowtide.search.log import log
 from lowtide.search.pick import Goal, has_wishes, pick
 from lowtide.search.tuning import Setting, settings
+from lowtide.units import size_text
 
 
 def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
@@ -40,6 +42,7 @@ def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
         whole.baseline.working if has_wishes() else policy().tiles_gain * pick(pool, Goal(), whole.baseline).working
     )
     proposals = list(in_tiles(flat, context, to_beat, seconds, (whole.slowdown - 1) * seconds))
+    log.info("%d ways of tiling keep less than %s whole, in the time allowed", len(proposals), size_text(int(to_beat)))
     return _InTiles(whole, context, flat, proposals) if proposals else None
 
 

@@ -33,12 +33,14 @@ class Goal:
 
     The job holds `beside` bytes more than the graph counts, and reaches `floor` at another moment whatever the plan.
     `aims` are limits below a byte budget, the lowest first. They are met if they can be, but not at any price.
+    Within a limit, the leanest plan is taken of those that are at most `patience` times as slow as the fastest.
     """
 
     budget: int | str | None = None
     beside: int = 0
     floor: int = 0
     aims: tuple[int, ...] = ()
+    patience: float = 1.0
 
     @property
     def limits(self) -> tuple[int, ...]:
@@ -60,7 +62,9 @@ def pick(points: Sequence[P], goal: Goal, unrewritten: Point) -> P:
     for limit in goal.limits:
         if fitting := [point for point in points if point.peak <= min(limit, unrewritten.peak)]:
             has_missed_an_aim = limit > goal.limits[0]
-            return lean if has_missed_an_aim and lean in fitting else min(fitting, key=lambda point: point.seconds)
+            slowest = goal.patience * min(point.seconds for point in fitting)
+            quick = min((point for point in fitting if point.seconds <= slowest), key=lambda point: point.peak)
+            return lean if has_missed_an_aim and lean in fitting else quick
     return min(points, key=lambda point: point.peak)
 
 

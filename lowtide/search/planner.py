@@ -20,9 +20,11 @@ from lowtide.progress import Progress, progress
 from lowtide.proposals import Candidate, Context
 from lowtide.remarks import Refusal, Rewrite
 from lowtide.search.folding import foldings, unfolded_only
-from lowtide.search.frontier import Frontier
-from lowtide.search.pick import Goal
+from lowtide.search.frontier import Frontier, Reach
+from lowtide.search.log import log
+from lowtide.search.pick import Goal, front
 from lowtide.search.preflight import check_added_ops
+from lowtide.search.tuning import Setting
 
 # An 80-layer Llama's whole step has about 40,000 ops.
 MOST_OPS = 200_000
@@ -92,6 +94,17 @@ class Planner:
                 survive(error, "planning", "The graph runs unrewritten", strict=context.options.strict)
             )
 
+    def frontier(self) -> list[Setting]:
+        """The fastest first. It is empty if the graph cannot be searched."""
+        if len(self._graph.ops) > MOST_OPS or all(op.is_view for op in self._graph.ops):
+            return []
+        try:
+            with progress("lowtide: planning") as bar, collecting_seldom():
+                return front(self._frontier.points(Reach.TIMELY, bar))
+        except Exception as error:
+            survive(error, "planning", "The report has no frontier", strict=self._context.options.strict)
+            return []
+
     def _searched(self, goal: Goal, footprint: Footprint | None, bar: Progress) -> Plan:
         graph, context, model = self._graph, self._context, self._context.model
         exact = Model(model.executor, model.sizes, footprint, bounded=model.bounded)
@@ -122,6 +135,7 @@ class Planner:
     def _unrewritten(self, reason: str | None = None) -> Plan:
         graph, model = with_hosted_moved(self._graph, self._context.options.executor), self._context.model
         estimate, refusals = model.estimate(graph), [Refusal("passes", reason)] if reason else []
+        log.info("the graph stays unrewritten: %s", reason or "it has only views")
         return Plan(graph, estimate, graph, estimate, model.executor, graph.sizes, (), refusals)
 
 

@@ -24,6 +24,22 @@ class Gpu:
 
 H100 = Gpu((9, 0), 132, 2048, 3.352e12, 50 << 20)
 
+# By the names that `lowtide fit` takes. From the data sheets, with the memory that the driver leaves to programs.
+CARDS = {
+    "h100": H100,
+    "h200": Gpu((9, 0), 132, 2048, 4.8e12, 50 << 20, 139 << 30),
+    "b200": Gpu((10, 0), 148, 2048, 8e12, 126 << 20, 178 << 30),
+    "a100": Gpu((8, 0), 108, 2048, 2.039e12, 40 << 20, 79 << 30),
+    "a100-40": Gpu((8, 0), 108, 2048, 1.555e12, 40 << 20, 39 << 30),
+    "l40s": Gpu((8, 9), 142, 1536, 864e9, 96 << 20, 44 << 30, name="L40S"),
+    "l4": Gpu((8, 9), 58, 1536, 300e9, 48 << 20, 22 << 30, name="L4"),
+    "a10": Gpu((8, 6), 72, 1536, 600e9, 6 << 20, 22 << 30, name="A10"),
+    "t4": Gpu((7, 5), 40, 1024, 320e9, 4 << 20, 29 << 29),
+    "5090": Gpu((12, 0), 170, 1536, 1.792e12, 96 << 20, 31 << 30),
+    "4090": Gpu((8, 9), 128, 1536, 1.008e12, 72 << 20, 47 << 29),
+    "3090": Gpu((8, 6), 82, 1536, 936e9, 6 << 20, 47 << 29),
+}
+
 # Intel's and Apple's GPUs do not report their bandwidth. These are rough figures for one core, in bytes per second.
 _XE_CORE_BANDWIDTH, _APPLE_CORE_BANDWIDTH = 22e9, 10e9
 

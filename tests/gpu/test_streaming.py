@@ -78,11 +78,11 @@ def test_moving_training_resuming_and_evaluating_keep_to_the_budget():
 
 
 def test_a_budget_keeps_the_frozen_weights_that_fit_and_gives_them_up_for_a_longer_batch():
-    budget, kept = budget_of(256), []
-    model = lowtide.apply_passes(large().requires_grad_(False), budget=budget, **OPTIONS).cuda()
+    budget, kept = budget_of(640), []
+    model = lowtide.apply_passes(large(48).requires_grad_(False), budget=budget, **OPTIONS).cuda()
 
     def job():
-        for rows in (16, 16, 1024):
+        for rows in (16, 16, 2048):
             model(torch.ones(rows, 2048, device="cuda", requires_grad=True)).backward()
             kept.append(kept_bytes(torch.device("cuda", 0)))
 

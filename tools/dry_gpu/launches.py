@@ -96,11 +96,12 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if Hosted in types:
+        if any(issubclass(kind, Hosted) for kind in types):
             return NotImplemented  # it goes first, and its transfers and kernels come back here
         if not isinstance(func, torch._ops.OpOverload) or func.is_view or torch._guards.active_fake_mode():
             return func(*args, **kwargs)
-        name, schema, operands = func.overloadpacket.__name__, func._schema, _with_memory((args, kwargs))
+        name, schema = func.overloadpacket.__name__, func._schema
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         on_device = any(each.is_cuda for each in operands) or torch.device(kwargs.get("device") or "cpu").type == "cuda"
         # The launch is noted first, because a blocking call waits for its own work before it returns.
         launch = _launch(name, torch.cuda.current_stream().cuda_stream if on_device else HOST)

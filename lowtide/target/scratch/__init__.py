@@ -27,11 +27,14 @@ def scratch_bytes(op: Op, sizes: Sizes) -> int:
 
 def scratch_of_call(device: torch.device, target: Any, args: Any, kwargs: dict[str, Any], results: Any) -> int:
     """The same for a call on tensors, as if they were on `device`."""
+    op = op_of_call(device, target, args, kwargs, results)
+    return 0 if op.is_view else scratch_bytes(op, {})
 
+
+def op_of_call(device: torch.device, target: Any, args: Any, kwargs: dict[str, Any], results: Any) -> Op:
     def as_value(leaf: Any) -> Any:
         is_tensor = isinstance(leaf, torch.Tensor)
         return Value("", tuple(leaf.shape), leaf.stride(), leaf.dtype, device) if is_tensor else leaf
 
     values = tuple(as_value(each) for each in leaves(results) if isinstance(each, torch.Tensor))
-    op = Op(target, map_leaves(args, as_value), map_leaves(kwargs, as_value), values)
-    return 0 if op.is_view else scratch_bytes(op, {})
+    return Op(target, map_leaves(args, as_value), map_leaves(kwargs, as_value), values)

@@ -1,0 +1,1 @@
+"""`lowtide.fit`: what a job would need on a card, worked out on tensors without data."""
