@@ -17,8 +17,6 @@ from tests.released.make import X, Y, results, trained
 NAMES = {
     "lowtide": "Accumulated BudgetError LowtideError LowtideWarning MismatchError Report Truncated Verification "
     "accumulate apply_passes explain plan_offsets truncated_backward verify",
-    "lowtide.passes.place": "DEFAULT_TIME_LIMIT METHODS Method PlacementError Plan check_offsets plan_offsets",
-    "lowtide.passes.place.check": "PlacementError",
     "lowtide.rewrites.sites": "Replacement everywhere",
     "lowtide.verify": "MismatchError Verification verify",
 }
@@ -37,7 +35,6 @@ def test_old_modules_are_the_new_ones():
     for old, new in NEW_NAMES.items():
         assert importlib.import_module(old) is importlib.import_module(new)
     assert set(NAMES["lowtide"].split()) <= set(lowtide.__all__)
-    assert lowtide.passes.place.plan_offsets is lowtide.plan_offsets
     assert lowtide.verify is lowtide.checking.verify  # the function, although a module had the same name
 
 

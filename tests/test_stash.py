@@ -98,5 +98,5 @@ def test_gradients_that_are_awaited_while_the_last_part_is_offloaded():
 
 
 def test_an_unknown_kind_is_an_error():
-    with pytest.raises(ValueError, match="'buffers'.*'activations'"):
+    with pytest.raises(ValueError, match=r"'buffers'.*'activations'"):
         lowtide.apply_passes(Decoder(), offload=["optimizer", "buffers"])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import unittest
 
 import pytest
 import torch
@@ -42,7 +43,53 @@ def test_one_line_gives_the_peak_and_the_saving(capsys):
     (line,) = said(capsys, model, lambda: cross_entropy(model(batch), batch), budget="min")
     report = lowtide.explain(model)
     assert report.peak_after < report.peak_before / 3
-    assert f"{size_text(report.peak_after)}, from {size_text(report.peak_before)}" in line
+    assert f"{size_text(report.peak_after)} by prediction" in line
+    assert f"without lowtide it would be about {size_text(report.peak_eager)}" in line
+
+
+def test_under_accumulation_it_waits_for_the_optimizers_state(capsys):
+    model, *batch = head_call(300)
+    optimizer = torch.optim.Adam(lowtide.apply_passes(model, **ATEN).parameters())
+    for update in range(3):
+        for _ in range(4):
+            model(*batch).backward()
+        assert ("lowtide: " in capsys.readouterr().err) == (update == 2)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_the_frontier_says_what_other_budgets_cost():
+    model, *batch = head_call(2000)
+    report = lowtide.explain(lowtide.apply_passes(model, **ATEN), *batch)
+    (chosen,) = [point for point in report.frontier if point.is_chosen]
+    assert (chosen.peak, chosen.slowdown) == (report.peak_after, pytest.approx(report.slowdown))
+    assert "chosen" in repr(report)
+    assert "Peak against time" in report.to_html()
+    for point in report.frontier:
+        other = lowtide.explain(lowtide.apply_passes(model, budget=point.peak, **ATEN), *batch)
+        assert other.peak_after <= point.peak
+        assert other.slowdown <= 1.03 * point.slowdown
+    assert len(report.frontier) > 2
+
+
+def test_no_saving_is_negative_when_the_update_is_the_peak():
+    model, *batch = head_call(1)
+    model.optimizer = train(lowtide.apply_passes(model, budget="min", **ATEN), lambda: model(*batch))
+    report = lowtide.explain(model)
+    assert {(each.type, each.op) for each in report.at_peak} == {
+        ("gradients", "backward"),
+        ("temporaries", "the update"),
+    }
+    credits = [report.remainder, *(each.saved for each in report.rewrites)]
+    assert min(credits) >= 0
+    assert sum(credits) == report.peak_before - report.peak_after
+
+
+def test_the_search_is_logged():
+    model, *batch = head_call(500)
+    with unittest.TestCase().assertLogs("lowtide.search", "DEBUG") as logged:
+        lowtide.explain(lowtide.apply_passes(model, **ATEN), *batch)
+    assert all(any(words in line for line in logged.output) for words in ("shard proposes", "has run", "picks"))
 
 
 @pytest.mark.parametrize(

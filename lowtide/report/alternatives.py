@@ -1,4 +1,4 @@
-"""A step's peak had it run otherwise: in eager, or under other budgets. These take time, so they wait to be asked for."""
+"""A step's peak had it run otherwise: in eager, or under other budgets. Each waits to be asked for."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from lowtide.compat.symbolic import undisturbed
 from lowtide.cost.estimate import Estimate, Model
 from lowtide.graph.intrinsics import surroundings_of
 from lowtide.passes.backward.surroundings import surrounded
+from lowtide.remarks import Rewrite
 from lowtide.report.holdings import Holdings
 from lowtide.report.step import Moment, during_the_update, held_in_step, moments_in_step, outside_graphs
 from lowtide.runtime.recording import Recording
@@ -33,7 +34,7 @@ class Leanest(NamedTuple):
 
 
 class Point(NamedTuple):
-    """One plan that a budget could pick: the step's `peak` with it, its time, and the `rules` that it uses."""
+    """A plan that a budget could pick: the step's `peak` with it, its time, and the `rules` that save memory in it."""
 
     peak: int
     slowdown: float
@@ -82,12 +83,13 @@ class Alternatives:
         before, after = (sum(each.seconds for each in estimates) for estimates in _both(runs))
         plan, around = main.plan, peak - _among_its_calls(main).working
 
-        def point(working: int, seconds: float, rules: Iterable[str]) -> Point:
+        def point(working: int, seconds: float, rewrites: Iterable[Rewrite]) -> Point:
+            rules = {each.rule for each in rewrites if each.saved > 0}
             added = len(own) * (seconds - plan.estimate.seconds)
-            return Point(max(floor, around + working), (after + added) / before, tuple(sorted(set(rules))))
+            return Point(max(floor, around + working), (after + added) / before, tuple(sorted(rules)))
 
-        chosen = point(peak - around, plan.estimate.seconds, (each.rule for each in plan.rewrites))
-        others = (point(each.working, each.seconds, each.rules) for each in settings)
+        chosen = point(peak - around, plan.estimate.seconds, plan.rewrites)
+        others = (point(each.working, each.seconds, each.candidate.rewrites) for each in settings)
         return _spread([each for each in others if each.slowdown <= _SLOWEST], chosen._replace(is_chosen=True))
 
     @cached_property

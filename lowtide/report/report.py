@@ -124,7 +124,7 @@ class Report:
 
     @cached_property
     def frontier(self) -> list[Point]:
-        """The plans that other budgets would pick, the highest peak first. Asking for it may search the graphs again."""
+        """The plans that other budgets would pick, the highest peak first. Asking may search the graphs again."""
         return self._alternatives.frontier(self.after) if self._alternatives else []
 
     @property

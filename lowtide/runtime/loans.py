@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowtide.compat.borrowing import borrow
-from lowtide.compat.dataless import has_data
+from lowtide.compat.dataless import has_data, is_plain_fake
 from lowtide.hosting.tensor import Hosted, lent
 
 
@@ -19,7 +19,8 @@ def can_be_lent(weight: Any) -> bool:
     """A clone keeps the whole storage, so the weight must be all of it."""
     if isinstance(weight, Hosted):
         return True
-    if type(weight) is not nn.Parameter or weight.is_sparse or weight.untyped_storage().nbytes() != weight.nbytes:
+    is_plain = type(weight) is nn.Parameter or (is_plain_fake(weight) and isinstance(weight, nn.Parameter))
+    if not is_plain or weight.is_sparse or weight.untyped_storage().nbytes() != weight.nbytes:
         return False
     return not has_data(weight) or borrow(weight) is not None
 

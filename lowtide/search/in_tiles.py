@@ -28,7 +28,7 @@ from lowtide.units import size_text
 
 
 def search_in_tiles(whole: Search, pool: Sequence[Setting]) -> Search | None:
-    """None if the graph has no large images, or if what tiles must keep would not be clearly below the `pool`'s plans."""
+    """None if the graph has no large images, or if what tiles must keep is not clearly below the `pool`'s plans."""
     options, context, graph = whole.options, whole.context, whole.rewritten.graph
     if not options.allows("tiles") or options.shard_size is not None or not has_large_images(graph):
         return None

@@ -1,4 +1,4 @@
-"""The logger `lowtide.search`. INFO says what was searched and why each search stopped, and DEBUG has every candidate."""
+"""The logger `lowtide.search`. INFO says what was searched and why it stopped, and DEBUG has every candidate."""
 
 from __future__ import annotations
 

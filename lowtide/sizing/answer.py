@@ -53,7 +53,7 @@ class Fit:
             if x
         ]
         lines = [
-            f"Estimates for one step on a {self.card}, of whose memory {size_text(self.usable)} can be used:",
+            f"Estimates for one step on the {self.card}, of whose memory {size_text(self.usable)} can be used:",
             "",
             tabulate(rows, ["", "peak", "fits", "on the host", "time"], disable_numparse=True),
             "",
@@ -61,6 +61,8 @@ class Fit:
         if self.hosted:
             lines.append(f"lowtide keeps these on the host: {', '.join(self.hosted)}.")
         largest = {"batch": self.largest_batch, "length": self.largest_length}
-        lines += [f"The largest {name} that fits with lowtide: {size:,}" for name, size in largest.items() if size]
+        lines += [
+            f"The largest {name} that fits in memory with lowtide: {size:,}" for name, size in largest.items() if size
+        ]
         advice = f"Add this before training:\n\n    import lowtide\n    {LINE}"
         return "\n".join([*lines, advice if self.fits else "It does not fit: take a smaller batch, and accumulate."])

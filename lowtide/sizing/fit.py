@@ -37,7 +37,7 @@ def fit(
     accumulation: int = 1,
     autocast: torch.dtype | None = None,
 ) -> Fit:
-    """Estimate what training on `model(*args, **kwargs)` needs of `card`: in eager, with checkpointing, and with lowtide.
+    """Estimate what training on `model(*args, **kwargs)` needs of `card`: in eager, checkpointed, and with lowtide.
 
     The model and its arguments are on the meta device, and stay as they are. Its output is its loss, or has that first.
     `optimizer` is a name, or a function from weights to an optimizer. No GPU is needed.

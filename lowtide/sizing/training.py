@@ -16,6 +16,7 @@ from lowtide.measure.results import first_loss
 from lowtide.measure.state import reachable
 from lowtide.report.dataless import without_data
 from lowtide.runtime.job import Job
+from lowtide.runtime.optimizers import meet
 from lowtide.target.gpus import Gpu
 from lowtide.target.machines import machine_of
 
@@ -51,7 +52,7 @@ class Training:
         """A copy on fake tensors, and its optimizer."""
         model, args, kwargs = copy.deepcopy((self.model, self.args, self.kwargs))
         twin = Training(model.train(), args, kwargs, self.card, self.optimizer, self.accumulation, self.autocast)
-        optimizer = self.optimizer(twin.weights)
+        meet(optimizer := self.optimizer(twin.weights))
         with without_data(twin.tensors, [optimizer] if with_state else [], self.card):
             yield twin, optimizer
 

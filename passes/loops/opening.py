@@ -36,7 +36,7 @@ def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
 
 
 def with_views_copied(graph: Graph, views: Collection[Op]) -> Graph:
-    """A loop can then store the copy in place of all that is viewed. Returns `graph` itself if aliasing forbids each."""
+    """A loop can then store the copy in place of all that is viewed. Returns `graph` itself if no copy is allowed."""
     observed = [*escaping(graph), *(x for op in graph.ops if info(op).reads_storage for x in op.operands)]
     fixed, replacements = {*map(graph.root, observed), *graph.written, *graph.inputs}, {}
     for op in (op for op in views if not op.unpacks and graph.root(op.result) not in fixed):

@@ -85,9 +85,9 @@ def sliding_stencil(op: Op, index: int, grid: Grid) -> Stencil | None:
     tensors, kernel = [*tensor_arguments(op), *op.values], _Kernel.of(op)
     if kernel is None or grid.is_merged or (convolves and (1 in grid.dims or tensors[index] is op.named["weight"])):
         return None
-    if op.name.startswith("avg") and kernel.pads(grid) and not op.named["divisor_override"]:
-        if op.named["ceil_mode"] or not op.named["count_include_pad"]:
-            return None  # the divisor changes at the image's edge
+    counts = op.name.startswith("avg") and kernel.pads(grid) and not op.named["divisor_override"]
+    if counts and (op.named["ceil_mode"] or not op.named["count_include_pad"]):
+        return None  # the divisor changes at the image's edge
     if op.name == _TO_INDICES:
         return _offsets_to_indices(kernel, grid)
     if op.name == "convolution_backward":
