@@ -8,6 +8,7 @@ NEWEST_VENV ?= .venv-2.14
 NEWEST_TORCH ?= 2.14.1
 CARD ?= h100
 GPU_TESTS ?= gpu
+TESTS ?= not thorough
 
 BIN := $(VENV)/bin
 INSTALL := DIST_EXTRA_CONFIG=$(abspath $(VENV))/setuptools.cfg $(BIN)/python -m pip install --quiet --constraint constraints.txt torch==$(TORCH)
@@ -18,7 +19,7 @@ DRY_GPU := OMP_WAIT_POLICY=passive $(CUDA_VENV)/bin/python -m tools.dry_gpu --ca
 PACKAGE_READY := $(VENV)/.package-with-torch-$(TORCH)
 TOOLS_READY := $(VENV)/.tools-with-torch-$(TORCH)
 
-.PHONY: demo test test-slow test-dry-gpu test-newest-torch test-slow-other-torches test-all try-gpu lint wheel-check
+.PHONY: demo test test-thorough test-slow test-dry-gpu test-newest-torch test-slow-other-torches test-all try-gpu lint wheel-check
 .PHONY: setup setup-all setup-cuda setup-newest
 
 # Without transformers the demo says so and trains its built-in model, so a failed install is not an error.
@@ -27,7 +28,10 @@ demo: $(PACKAGE_READY)
 	$(BIN)/lowtide demo --model distilbert/distilgpt2 $(ARGS)
 
 test: $(TOOLS_READY)
-	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
+	$(PYTEST) -m '$(TESTS) and not slow and not gpu' $(ARGS)
+
+test-thorough:
+	$(MAKE) test TESTS=thorough
 
 test-slow: $(TOOLS_READY)
 	$(PYTEST) -m slow $(ARGS)
@@ -38,13 +42,13 @@ test-dry-gpu: setup-cuda
 	$(DRY_GPU) --values -m pytest $(IN_TWO) tests/gpu -m '$(GPU_TESTS) and values' $(ARGS)
 
 test-newest-torch:
-	$(MAKE) test VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
+	$(MAKE) test VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH) TESTS='not gpu'
 
 test-slow-other-torches:
 	$(MAKE) test-slow VENV=$(CUDA_VENV) TORCH=$(CUDA_TORCH)
 	$(MAKE) test-slow VENV=$(NEWEST_VENV) TORCH=$(NEWEST_TORCH)
 
-test-all: test test-slow test-dry-gpu test-newest-torch
+test-all: test test-thorough test-slow test-dry-gpu test-newest-torch
 
 try-gpu: $(TOOLS_READY)
 	$(BIN)/python tools/try_gpu.py $(ARGS)

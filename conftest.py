@@ -13,6 +13,19 @@ os.environ["LOWTIDE_QUIET"] = "1"
 os.environ["LOWTIDE_CALIBRATION"] = "0"
 
 
+# The longest of the files whose tests are not marked slow. CI runs them, and `make test` does not.
+THOROUGH = {
+    *("test_arrivals", "test_checks", "test_columns", "test_entrances", "test_layers", "test_parts"),
+    *("test_restructure", "test_shapes", "test_split_rules", "test_streaming", "test_tiles"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in (item for item in items if item.path.stem in THOROUGH):
+        item.add_marker(pytest.mark.thorough)
+
+
 def pytest_addoption(parser):
     parser.addoption("--without-patches", metavar="MODULE", help="leave out the patches that this module declares")
 

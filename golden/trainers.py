@@ -64,13 +64,6 @@ def trained(trainer):
     return [row[name] for row in trainer.state.log_history if "loss" in row for name in ("loss", "grad_norm")], again
 
 
-def small_tiles():
-    """TRL's own head works in tiles that suit a real vocabulary. At that size they would be the whole peak here."""
-    import trl.trainer.utils
-
-    trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = 64
-
-
 def label_smoothing(line, lean, depth):
     tokens = torch.randint(4, VOCAB, (48, 160), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": row, "labels": row} for row in tokens]
@@ -82,7 +75,6 @@ def sft_with_lora(line, lean, depth):
     import peft
     import trl
 
-    small_tiles()
     given = {"train_dataset": sentences(48, text=160), "processing_class": tokenizer()}
     adapters, model = peft.LoraConfig(task_type="CAUSAL_LM"), line(transformer("llama", depth))
     return trained(trl.SFTTrainer(model, arguments(trl.SFTConfig, lean), peft_config=adapters, **given))
@@ -91,7 +83,6 @@ def sft_with_lora(line, lean, depth):
 def dpo(line, lean, depth):
     import trl
 
-    small_tiles()
     given = {"train_dataset": sentences(48, prompt=50, chosen=30, rejected=40), "processing_class": tokenizer()}
     model = line(transformer("llama", depth))
     return trained(trl.DPOTrainer(model, copy.deepcopy(model), arguments(trl.DPOConfig, lean), **given))
@@ -103,7 +94,6 @@ def grpo(line, lean, depth):
     def low_numbers(completion_ids, **_):
         return [-sum(ids) / len(ids) / VOCAB for ids in completion_ids]
 
-    small_tiles()
     # One generation serves eight steps, so the measured one only trains.
     sampling = {"num_generations": 4, "max_completion_length": 24, "num_iterations": 8}
     given = {"train_dataset": sentences(16, prompt=120), "processing_class": tokenizer()}

@@ -60,6 +60,18 @@ def test_convolutions_of_one_volume(channels, side, is_direct):
     assert_bounded(backward, gradient, x, weight, None, *geometry, [True, True, False], within=3)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), (2, 0, 1), (3, 2, 2), (2, 4, 1)])
+def test_direct_convolutions_give_torchs_results(is_transposed, stride, padding, dilation):
+    x, weight, bias = torch.randn(1, 2, 9, 70, 71), torch.randn(2, 2, 3, 2, 3), torch.randn(2)
+    more = (stride - 1) * is_transposed
+    geometry = [stride, 1, 1], [padding, 1, 0], [dilation, 1, 2], is_transposed, [more, 0, 0], 1
+    gradient = torch.randn_like(aten.convolution(x, weight, bias, *geometry))
+    calls = (x, weight, bias, *geometry), (gradient, x, weight, [2], *geometry, [True] * 3)
+    for (stock, direct), call in zip(DIRECT.items(), calls, strict=True):
+        torch.testing.assert_close(direct(*call), stock(*call), atol=2e-3, rtol=1e-4)
+
+
 @pytest.mark.parametrize("length", [100, 256, 1000])
 def test_attention(length):
     q = torch.randn(3, length, 4, 24).transpose(1, 2)

@@ -16,6 +16,7 @@ from torch import Tensor
 aten = torch.ops.aten
 
 _SMALL_INPUT = 20480
+_SLAB = 4096  # positions
 
 
 def is_unfolded(image: Sequence[int], weight: Sequence[int], groups: int) -> bool:
@@ -36,11 +37,40 @@ def _convolution(image: Tensor, weight: Tensor, bias: Tensor | None, *settings: 
     return _like(aten.mkldnn_convolution(image, weight, bias, padding, stride, dilation, groups), image)
 
 
-def _backward(gradient: Tensor, image: Tensor, weight: Tensor, *settings: Any) -> list[Tensor | None]:
-    is_small = is_unfolded(image.shape, weight.shape, settings[-2])
-    given = [each.to_mkldnn() if is_small else each for each in (gradient, image)]
-    found = aten.convolution_backward(*given, weight, *settings)
-    return _as_declared([each.to_dense() if each is not None else None for each in found], image, settings[-1])
+def _backward(gradient: Tensor, image: Tensor, weight: Tensor, bias_sizes: Any, *settings: Any) -> Any:
+    *geometry, (for_image, for_weight, for_bias) = settings
+    if not is_unfolded(image.shape, weight.shape, geometry[-1]):
+        return _as_declared(
+            aten.convolution_backward(gradient, image, weight, bias_sizes, *settings), image, settings[-1]
+        )
+    found = (
+        _by_onednn(gradient, image, weight, geometry, 0) if for_image else None,
+        _weight_gradient(gradient, image, weight, *geometry) if for_weight else None,
+        gradient.sum((0, 2, 3, 4)) if for_bias else None,
+    )
+    return _as_declared(found, image, settings[-1])
+
+
+def _by_onednn(gradient: Tensor, image: Tensor, weight: Tensor, geometry: Sequence[Any], wanted: int) -> Tensor:
+    mask = [at == wanted for at in range(3)]
+    return aten.convolution_backward(gradient.to_mkldnn(), image.to_mkldnn(), weight, None, *geometry, mask)[
+        wanted
+    ].to_dense()
+
+
+def _weight_gradient(gradient: Tensor, image: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
+    """In slabs along the depth. oneDNN adds all positions one after another, which rounds more than torch's matmul."""
+    stride, padding, dilation, is_transposed, more, groups = geometry
+    small, large = (image, gradient) if is_transposed else (gradient, image)
+    depth, span = max(1, _SLAB // math.prod(small.shape[3:])), (weight.size(2) - 1) * dilation[0] + 1
+    unpadded = stride, [0, *padding[1:]], dilation, is_transposed, [0, *more[1:]], groups
+    total = torch.zeros_like(weight, dtype=torch.float64)
+    for at, slab in enumerate(small.split(depth, 2)):
+        first = at * depth * stride[0] - padding[0]
+        last = first + (slab.size(2) - 1) * stride[0] + span
+        read = aten.constant_pad_nd(large, [0, 0, 0, 0, -first, last - large.size(2)])
+        total += _by_onednn(*((read, slab) if is_transposed else (slab, read)), weight, unpadded, 1)
+    return total.to(weight.dtype)
 
 
 def _as_declared(gradients: Sequence[Any], image: Tensor, wanted: Sequence[bool]) -> Any:

@@ -122,7 +122,7 @@ class Model:
         self.executor, self.sizes, self.footprint, self.bounded = executor, sizes, footprint, bounded
         self.costs = Costs(sizes)
         self._kernels: dict[str, tuple[Graph, list[Kernel]]] = {}
-        self._bodies: dict[tuple[str | Graph | int, ...], Estimate] = {}
+        self._bodies: dict[tuple[object, ...], Estimate] = {}
         self._within: dict[int, Model] = {}
 
     def within(self, samples: int) -> Model:

@@ -58,7 +58,7 @@ def corners(extents: Sequence[int], edges: Sequence[int]) -> Iterator[tuple[int,
 
 
 def _blank_tile(whole: Tensor, starts: Sequence[int], shape: Sequence[int], order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=whole.dtype, device=whole.device)
+    return torch.empty_permuted(shape, list(order), dtype=whole.dtype, device=whole.device)
 
 
 def _take_tile(whole: Tensor, starts: Sequence[int], shape: Sequence[int], order: Sequence[int]) -> Tensor:

@@ -104,7 +104,7 @@ def pinned_in_place(tensor: Tensor) -> Tensor | None:
     if not (is_private and is_all and is_sole_holder(tensor)) or (name and tensor.nbytes > spare_for_homes()):
         return None
     block = _pinned(storage.data_ptr(), storage.nbytes(), storage)
-    return block and _home_like(tensor, block)
+    return _home_like(tensor, block) if block else None
 
 
 def require_room(nbytes: int, device: torch.device, what: str) -> None:

@@ -46,7 +46,7 @@ class Hosted(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if kernel := composite_kernel(func):
             return kernel(*args, **kwargs)
@@ -85,7 +85,7 @@ class Hosted(Tensor):
         plain = on_host(self) if force or self.is_cpu else fetched(self)
         return plain.requires_grad_(self.requires_grad).numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Hosted({tensor_on(self._cell.to_show(), self)!r}, device='{self.device}')"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -248,7 +248,7 @@ def _item_by_item(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func.__name__.endswith(".Tensor") and func.__name__.startswith("_foreach_addc"):  # its scalars are one tensor
         return _fetching(func, args, kwargs)
     for at in range(count):
-        item = [each[at : at + 1] if isinstance(each, (list, tuple)) else each for each in args]
+        item: list[Any] = [each[at : at + 1] if isinstance(each, (list, tuple)) else each for each in args]
         if func is aten._foreach_mul_.Tensor and isinstance(item[0][0], Hosted):
             item[0][0].mul_(item[1])
         else:
@@ -312,7 +312,7 @@ def _norm(func: Any, hosted: Hosted, ord: float = 2, dim: Any = None, keepdim: b
 
 
 def _scale(func: Any, hosted: Tensor, factor: Any) -> Any:
-    if not isinstance(hosted, Hosted) or getattr(factor, "ndim", 0) or isinstance(factor, complex):
+    if not isinstance(hosted, Hosted) or (isinstance(factor, Tensor) and factor.ndim) or isinstance(factor, complex):
         return NotImplemented
     cell = hosted._cell
     if not cell.is_gradient or cell.is_shown or not covers_its_cell(hosted) or hosted.dtype is not cell.home.dtype:

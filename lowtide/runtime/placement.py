@@ -172,7 +172,7 @@ class _Model:
         self._refuse_shards(kinds)
         if "gradients" in kinds:
             choices.choose(trained := self._members("gradients"), "gradients")
-            for gradient in (each.grad for each in trained if can_be_hosted(each.grad)):
+            for gradient in (each.grad for each in trained if each.grad is not None and can_be_hosted(each.grad)):
                 send_to_host(gradient)
         if "optimizer" in kinds:
             choices.choose((each for each in self._all if each.requires_grad), "optimizer")

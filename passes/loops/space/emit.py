@@ -15,8 +15,9 @@ from lowtide.compat.size_functions import FloorDiv, Max
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import LoopResult
 from lowtide.graph.ir import Graph, Op, Value
+from lowtide.graph.kinds import reduced_dims
 from lowtide.graph.simplify import without_dead_code
-from lowtide.graph.sizes import Size, dense_strides, evaluate, normal, product, quotient
+from lowtide.graph.sizes import Size, dense_strides, evaluate, normal, product
 from lowtide.graph.tiles import EDGES, Tiles
 from lowtide.options import Options
 from lowtide.passes.loops.body import neutral
@@ -165,7 +166,7 @@ class _Writer:
         for total, term in zip(totals, terms, strict=True):
             tile.write(aten.add_.Tensor, total, term)
         correction = 1 if op.named["correction"] is None else op.named["correction"]
-        freedom = quotient(op.args[0].numel, product(op.result.shape)) - correction
+        freedom = product(op.args[0].shape[dim] for dim in reduced_dims(op)) - correction
         variance = self.after.emit(aten.div.Tensor, outside[2], freedom, result=outside[2].like())
         for value, wide in zip(op.results, (variance, outside[1]), strict=True):
             if value:
