@@ -39,6 +39,7 @@ class Case:
     at_most: float | None = None
     low_precision: bool = False
     is_predicted: bool = True
+    convolves: bool = False
     options: dict[str, Any] = field(default_factory=dict)
 
     def build(self, device: str = "cpu", scale: int = 1) -> Workload:
@@ -52,19 +53,27 @@ CASES: dict[str, Case] = {}
 
 
 def case(
-    *, at_most: float | None = None, low_precision: bool = False, is_predicted: bool = True, **options: Any
+    *,
+    at_most: float | None = None,
+    low_precision: bool = False,
+    is_predicted: bool = True,
+    convolves: bool = False,
+    **options: Any,
 ) -> Callable[[Builder], Builder]:
     """Register a builder under its name.
 
     `at_most` is the share of eager's peak that lowtide may use. `low_precision` marks 16-bit matmuls, whose
     scratch memory depends on the CPU. `is_predicted=False` marks a step whose peak lies between its graphs, where
-    `explain` does not look. Other keywords go to `apply_passes`.
+    `explain` does not look. `convolves` marks a peak with a convolution's scratch, of which the memory model knows only a
+    bound for all CPUs. Other keywords go to `apply_passes`.
     """
 
     def register(builder: Builder) -> Builder:
         if builder.__name__ in CASES:
             raise ValueError(f"two golden cases are named {builder.__name__}")
-        CASES[builder.__name__] = Case(builder.__name__, builder, at_most, low_precision, is_predicted, options)
+        CASES[builder.__name__] = Case(
+            builder.__name__, builder, at_most, low_precision, is_predicted, convolves, options
+        )
         return builder
 
     return register

@@ -28,7 +28,7 @@ def faults(case: Case, seen: Observation, same_platform: bool = True) -> Iterato
     """The failures that do not depend on the record. Recording the case again cannot make these pass."""
     yield from (f"not the same as eager: {mismatch}" for mismatch in seen.mismatches)
     tolerance = PREDICTION_TOLERANCE[seen.executor]
-    if case.low_precision and not same_platform:
+    if (case.low_precision and not same_platform) or (case.convolves and seen.peak < seen.predicted):
         tolerance = OTHER_PLATFORM_TOLERANCE
     # With ignored labels the shards shrink, which no plan can know. The record still holds the peak in place.
     error = seen.peak - seen.predicted

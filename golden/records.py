@@ -38,7 +38,7 @@ def save(case: Case, record: Record) -> None:
 def current_platform(case: Case) -> dict[str, str]:
     """What the case's peak depends on, besides lowtide."""
     described = {"torch": ".".join(torch.__version__.split(".")[:2]), "machine": platform.machine()}
-    if case.low_precision:
+    if case.low_precision or case.convolves:
         features = getattr(torch.cpu, "get_capabilities", dict)()
         native = sorted(name for name, present in features.items() if present and name.endswith(("bf16", "fp16")))
         described["kernels"] = " ".join([torch.backends.cpu.get_cpu_capability(), *native])

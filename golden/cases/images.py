@@ -19,7 +19,7 @@ class Slide(nn.Module):
         return F.cross_entropy(self.head(self.features(image).mean((2, 3))), label)
 
 
-@case(at_most=0.2, budget="10MiB")
+@case(at_most=0.2, convolves=True, budget="10MiB")
 def large_image(scale):
     return Workload(Slide(), (torch.randn(1, 3, 300 * scale, 260), torch.randint(4, (1,))))
 
@@ -42,7 +42,7 @@ class Scan(nn.Module):
         return F.mse_loss(self.head(self.last(torch.cat([self.up(self.down(skip)), skip], 1))), target)
 
 
-@case(at_most=0.6, budget="26MiB")
+@case(at_most=0.6, convolves=True, budget="26MiB")
 def volume(scale):
     return Workload(Scan(), (torch.randn(1, 1, 40 * scale, 40, 40), torch.randn(1, 2, 40 * scale, 40, 40)))
 

@@ -65,10 +65,9 @@ def _weight_gradient(gradient: Tensor, image: Tensor, weight: Tensor, *geometry:
     depth, span = max(1, _SLAB // math.prod(small.shape[3:])), (weight.size(2) - 1) * dilation[0] + 1
     unpadded = stride, [0, *padding[1:]], dilation, is_transposed, [0, *more[1:]], groups
     total = torch.zeros_like(weight, dtype=torch.float64)
+    padded = aten.constant_pad_nd(large, [0, 0, 0, 0, padding[0], padding[0]]) if padding[0] else large
     for at, slab in enumerate(small.split(depth, 2)):
-        first = at * depth * stride[0] - padding[0]
-        last = first + (slab.size(2) - 1) * stride[0] + span
-        read = aten.constant_pad_nd(large, [0, 0, 0, 0, -first, last - large.size(2)])
+        read = padded.narrow(2, at * depth * stride[0], (slab.size(2) - 1) * stride[0] + span)
         total += _by_onednn(*((read, slab) if is_transposed else (slab, read)), weight, unpadded, 1)
     return total.to(weight.dtype)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 
@@ -46,7 +47,10 @@ def with_inputs_moved(graph: Graph, executor: str) -> Graph:
         return graph
     before, after = defaultdict[Op, list[Op]](list), defaultdict[Op, list[Op]](list)
     changed, returned = dict[Op, Op](), dict[Value, Value]()
-    firsts = [(graph.position[visit.ops[0]], graph.nbytes(visit.home)) for visit in visits]
+    # An update's tensors come in together, whatever their bytes, or its kernel could not work in place.
+    updates = {visit: _end_of_kernel(graph, visit) for visit in visits if visit.writes}
+    joins = {later for earlier, later in pairwise(visits) if later.writes and updates.get(earlier) is updates[later]}
+    firsts = [(graph.position[each.ops[0]], 0 if each in joins else graph.nbytes(each.home)) for each in visits]
     for visit, edge in zip(visits, at_edges(graph.ops, firsts, most, executor), strict=True):
         names = {visit.home: (guest := visit.home.like())}
         before[graph.ops[edge]] += move_in(visit.home, guest)
@@ -56,7 +60,7 @@ def with_inputs_moved(graph: Graph, executor: str) -> Graph:
             changed[op] = changed.get(op, op).reading(names)
         if visit.writes:
             settled = call(SETTLE, guest, result=guest.like())
-            after[_end_of_kernel(graph, visit)] += settled, *move_out(settled.result, visit.home, visit.home.like())
+            after[updates[visit]] += settled, *move_out(settled.result, visit.home, visit.home.like())
             returned |= {x: visit.home for x in graph.returned if graph.root(x) is visit.home and x is graph.base(x)}
     ops = [each for op in graph.ops for each in (*before.get(op, ()), changed.get(op, op), *after.get(op, ()))]
     return ordered(without_dead_code(graph.but(ops=ops, outputs=substitute(graph.outputs, returned))))

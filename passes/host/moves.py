@@ -55,7 +55,7 @@ def at_edges(ops: Sequence[Op], wanted: Iterable[tuple[int, int]], most: float, 
         breaks = (end + 1 for end in reversed(range(last, at)) if not is_in_a_segment(ops[end], executor))
         if (start := next(breaks, None)) is not None:
             edge, nbytes = start, 0
-        elif nbytes and nbytes + size > most:
+        elif nbytes and size and nbytes + size > most:
             edge, nbytes = at, 0
         nbytes, last = nbytes + size, at
         yield edge
