@@ -64,8 +64,8 @@ def case(
 
     `at_most` is the share of eager's peak that lowtide may use. `low_precision` marks 16-bit matmuls, whose
     scratch memory depends on the CPU. `is_predicted=False` marks a step whose peak lies between its graphs, where
-    `explain` does not look. `convolves` marks a peak with a convolution's scratch, of which the memory model knows only a
-    bound for all CPUs. Other keywords go to `apply_passes`.
+    `explain` does not look. `convolves` marks a peak with a convolution's scratch, of which the memory model knows
+    only a bound for all CPUs. Other keywords go to `apply_passes`.
     """
 
     def register(builder: Builder) -> Builder:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ RECORD = Path(__file__).with_name("headline.json")
 SHAPES = {
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
     "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "70B": {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
 # The first has no optimizer state, so it takes a second to reach the peak.
 _STEPS = 2
@@ -36,11 +37,19 @@ class Job:
     accumulation: int = 1
     padding: int = 0
 
-    def model(self) -> Any:
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
-        config = transformers.LlamaConfig(vocab_size=VOCAB, use_cache=False, **heads, **SHAPES[self.shape])
-        with torch.device("cuda"):
+    def model(self, *, on_host: bool = False) -> Any:
+        """On the host its weights are never filled in, so on the stand-in they take no memory."""
+        sizes = {"num_attention_heads": 32, "num_key_value_heads": 8} | SHAPES[self.shape]
+        config = transformers.LlamaConfig(vocab_size=VOCAB, use_cache=False, **sizes)
+        with torch.device("meta" if on_host else "cuda"):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
+        if on_host:
+            for module in model.modules():
+                for name, weight in list(module.named_parameters(recurse=False)):
+                    setattr(module, name, torch.nn.Parameter(_zeros_like(weight)))
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, torch.ones_like(buffer, device="cpu"))
+            model.tie_weights()
         if not self.lora:
             return model
         import peft
@@ -89,6 +98,13 @@ JOBS = {
     "lora_8b": Job("8B", 4, 4096, lora=True),
     "padded_8b": Job("8B", 8, 2048, lora=True, padding=16),
 }
+# These are only run under a budget in bytes.
+LARGE_JOBS = {"full_8b": Job("8B", 16, 4096), "lora_70b": Job("70B", 4, 4096, lora=True)}
+
+
+def _zeros_like(weight: torch.Tensor) -> torch.Tensor:
+    with NamedTemporaryFile() as file:
+        return torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype).view(weight.shape)
 
 
 def recorded_peaks() -> dict[str, int]:

@@ -1,5 +1,6 @@
 """The examples learn their tasks."""
 
+import json
 import re
 import subprocess
 import sys
@@ -34,7 +35,20 @@ def test_fine_tuning_logs_what_trl_alone_logs_in_less_memory():
     )
     expected, losses = ([row["loss"] for row in x.state.log_history if "loss" in row] for x in (alone, ours))
     assert losses == pytest.approx(expected, rel=1e-3)
-    assert fine_tune.step_mib(ours) <= fine_tune.step_mib(alone)
+    assert fine_tune.step_mib(ours) <= fine_tune.step_mib(alone) / 2
+
+
+@pytest.mark.slow
+def test_a_whole_model_trains_in_a_third_of_eagers_resident_memory():
+    def figures(*flags):
+        script = Path(translation.__file__).with_name("larger_than_memory.py")
+        run = subprocess.run([sys.executable, script, *flags], capture_output=True, text=True, check=False)
+        assert run.returncode == 0, run.stderr
+        return json.loads(run.stdout.splitlines()[-1]).values()
+
+    (losses, resident), (expected, eagers) = figures(), figures("--without")
+    assert losses == pytest.approx(expected, rel=1e-4)
+    assert 3 * resident <= eagers
 
 
 @pytest.mark.slow

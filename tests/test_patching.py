@@ -159,3 +159,11 @@ def test_a_learning_rate_is_an_input_although_dynamo_compiled_before_the_patches
     with torch.compiler.set_stance("fail_on_recompile"):
         step()
     assert weight.tolist() == [0.25] * 3
+
+
+def test_each_module_with_patches_has_a_record_that_names_a_test():
+    from tools.check_patches import ROOT, records
+
+    assert {patch.module for patch in lowtide.patching.PATCHES if patch.module.startswith("lowtide.")} <= set(records())
+    for file, _, name in (test.partition("::") for test in records().values()):
+        assert f"def {name.partition('[')[0] or 'test_'}" in (ROOT / file).read_text()

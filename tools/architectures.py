@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print the table of docs/architectures.md: each architecture's peak under eager, `torch.compile` and lowtide.
+"""Print the table of docs/benchmarks.md: each architecture's peak under eager, `torch.compile` and lowtide.
 
 The peak is the allocator's, in MiB above the weights and inputs. It fails if lowtide's results differ from eager's, or
 if its default executor needs more memory than `torch.compile`.

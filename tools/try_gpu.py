@@ -37,6 +37,7 @@ PARTS = [
     Part("tests", ["-m", "pytest", "tests/gpu", "-m", "brief", "--numprocesses", "4", "-v", "--tb=short"], 3),
     benchmark("head_8b", "eager torch.compile liger lowtide", 1.5),
     benchmark("llama_1b_step", "eager torch.compile liger lowtide", 6),
+    Part("streamed", ["tools/benchmark_jobs.py", "--jobs", "full_1b", "--systems", "3GiB"], 4),
     benchmark("distillation_1b", "eager torch.compile lowtide", 1),
     benchmark("contrastive_32k", "eager torch.compile lowtide", 1),
 ]

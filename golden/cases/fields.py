@@ -1,4 +1,4 @@
-"""What people outside language modelling run out of memory on. docs/fields.md has the figures."""
+"""What people outside language modelling run out of memory on. docs/benchmarks.md has the figures."""
 
 import torch
 import torch.nn.functional as F

@@ -35,6 +35,7 @@ from lowtide.graph.transfers import home_of, starts_in
 from lowtide.target.devices import most_rounding, target_of
 from lowtide.target.kernels import Kernel, kernels_of
 from lowtide.target.machines import machine_for
+from lowtide.target.scratch.cuda import room_for_workspace
 from lowtide.target.segments import Segment
 
 Footprint = Callable[[Segment, tuple[int, ...], Sizes], "list[Event] | None"]
@@ -210,7 +211,7 @@ class Model:
         added = added_seconds(graph, ops, times)
         estimate = Estimate(ops, scratch, added, lifetimes, *_held(graph, lifetimes, sizes), linked)
         estimate = self._corrected(estimate, graph, kernels, sizes) if self.footprint else estimate
-        estimate = _with_rounding(estimate, graph) if self.bounded else estimate
+        estimate = _with_rounding(estimate, graph, sizes) if self.bounded else estimate
         return _for_all_calls(_for_all_layers(estimate, graph), graph, around)
 
     def _corrected(self, estimate: Estimate, graph: Graph, kernels: list[Kernel], sizes: Sizes) -> Estimate:
@@ -284,11 +285,11 @@ def _for_all_calls(estimate: Estimate, graph: Graph, around: Surroundings) -> Es
     return replace(estimate, lifetimes=[*estimate.lifetimes, *others])
 
 
-def _with_rounding(estimate: Estimate, graph: Graph) -> Estimate:
-    """The scratch of a kernel is taken to be one more block."""
+def _with_rounding(estimate: Estimate, graph: Graph, sizes: Sizes) -> Estimate:
+    """The scratch of a kernel is taken to be one more block, and a library's workspace gets room."""
     extra = [replace(each, nbytes=most_rounding(each.nbytes, each.value.device)) for each in estimate.lifetimes]
     scratch = [
-        nbytes + (most_rounding(nbytes, op.result.device) if op.values else 0)
+        nbytes + (most_rounding(nbytes, op.result.device) + room_for_workspace(op, sizes) if op.values else 0)
         for op, nbytes in zip(estimate.ops, estimate.scratch, strict=True)
     ]
     rounding = replace(estimate, lifetimes=extra, scratch=scratch, cards=dict.fromkeys(estimate.cards, 0))

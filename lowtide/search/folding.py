@@ -1,4 +1,4 @@
-"""When the search folds equal layers into one body. docs/layers.md explains the scheme."""
+"""When the search folds equal layers into one body. docs/architecture.md explains the scheme."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Equal layers in Dynamo's graph, whose backward is traced once. docs/layers.md explains the scheme."""
+"""Equal layers in Dynamo's graph, whose backward is traced once. docs/architecture.md explains the scheme."""

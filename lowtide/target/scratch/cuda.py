@@ -17,6 +17,7 @@ from lowtide.target.scratch.copies import (
     contiguous_copies,
     converted,
     convolution_copies,
+    is_channels_last,
     needs,
     suits_blas,
     unless_contiguous,
@@ -46,8 +47,14 @@ def _scratch_of(reason: Scratch) -> Callable[[Rule], Rule]:
     return register
 
 
-# cuDNN's workspace is not counted. Only cuDNN knows its size, and it picks another algorithm if there is no room.
 _scratch_of(Scratch.CONVOLUTION)(convolution_copies)
+
+
+def room_for_workspace(op: Op, sizes: Sizes) -> int:
+    """What a limit leaves free for cuDNN, which alone knows its need. Its fast kernels want channels last."""
+    if not needs(op, Scratch.CONVOLUTION) or target_of(op.result.device).is_cpu:
+        return 0
+    return sum(value.nbytes(sizes) for value in (*op.operands, *op.values) if not is_channels_last(value))
 
 
 @_scratch_of(Scratch.GPU_TEMPORARY)
