@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import lowtide
 from lowtide.measure.meter import working_bytes
 from lowtide.remarks import Edit, Refusal
+from lowtide.report.hints import with_a_hint
 from lowtide.units import size_text
 from tests.helpers import fired
 from tests.test_explain import ATEN, head_call
@@ -178,3 +179,10 @@ def test_no_hint_asks_for_an_edit_to_a_library():
     hints = Edit("change this line"), "pass an option"
     assert [Refusal("capture", "", "pytest/__init__.py:3", hint).hint for hint in hints] == ["", "pass an option"]
     assert Refusal("capture", "", f"{__file__}:3", hints[0]).hint == "change this line"
+
+
+def test_a_refusal_in_a_library_has_a_hint_too():
+    source = f"{torch.nn.functional.__file__}:1"
+    refusal = Refusal("defer_output", "a view of it is returned", source, Edit("return only the loss"))
+    assert refusal.hint == ""
+    assert "give apply_passes the function" in with_a_hint(refusal).hint

@@ -10,22 +10,12 @@ import lowtide
 from lowtide.measure.meter import working_bytes
 from tests.helpers import assert_same_as_eager, fired
 from tests.spatial import Stripes, UNet, classified, segmented
+from tests.test_parts import EXECUTORS, LEAN, peak_of
 from tools.fuzz.forcing import forcing_tiles
-
-LEAN = {"budget": "min", "executor": "aten"}
-EXECUTORS = ["aten", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
 def tiles_of(report):
     return " ".join(each.detail for each in report.rewrites if each.rule == "tiles")
-
-
-def peak_of(model, *batch):
-    def step():
-        model(*batch).backward()
-        model.zero_grad()
-
-    return working_bytes(step)
 
 
 def checked(model, image, labels, **options):

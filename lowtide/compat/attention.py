@@ -60,7 +60,7 @@ def kernel_of_this_card(
 def kernel_of_an_h100(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, grouped: bool
 ) -> SDPBackend:
-    """torch 2.11's choice. tests/gpu/test_attention.py compares it with torch's own."""
+    """torch 2.11's choice. tests/gpu/test_planning.py compares it with torch's own."""
     if query.dim() != 4 or query.dtype is torch.float64:
         return SDPBackend.MATH
     (_, heads, queries, width), (_, key_heads, keys, value_width) = (map(_present, x.shape) for x in (query, value))

@@ -39,5 +39,5 @@ def _readers(graph: Graph, tensor: Value) -> list[Op]:
     while pending:
         for op in graph.users[pending.pop()]:
             pending += [value for value in op.values if graph.root(value) is tensor]
-            found.update([op] * (not op.is_view))
+            found.update(() if op.is_view else [op])
     return sorted(found, key=graph.position.__getitem__)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lowtide.cost.estimate import Model
+from lowtide.errors import survive
 from lowtide.graph.ir import Graph
 from lowtide.policy import policy
 from lowtide.progress import Progress
@@ -104,8 +105,12 @@ class Frontier:
         points = {point: search for search in roots for point in search.explore(bar)}
         if in_parts := search_in_parts(roots[0], list(points), self._fold, bar):
             points |= dict.fromkeys(in_parts.explore(bar), in_parts)
-        if in_tiles := search_in_tiles(roots[0], list(points)):
-            points |= dict.fromkeys(in_tiles.explore(bar), in_tiles)
+        try:
+            if in_tiles := search_in_tiles(roots[0], list(points)):
+                points |= dict.fromkeys(in_tiles.explore(bar), in_tiles)
+        except Exception as error:  # the other searches' plans still stand
+            reason = survive(error, "tiling", "The graph runs without tiles", strict=self._context.options.strict)
+            self._context.refuse("tiles", reason, hint="strict=True raises it with its traceback")
         return points
 
     def _in_between(self, points: Points, goal: Goal) -> Points:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.brief
 def test_eagers_results():
     with forcing_tiles(min_slowdown=1.5):
         batch = [each.cuda() for each in segmented(12, 16, batch=2)]
-        assert tiles_of(checked(UNet(norm="batch", upsampling="nearest", width=4).cuda(), *batch))
+        assert tiles_of(checked(UNet(norm="group", upsampling="nearest", width=4).cuda(), *batch))
 
 
 def test_a_volume_keeps_to_a_budget_of_half_of_eagers_peak():

@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 
 class Reach(IntEnum):
-    """Which wrappers are active. Compiling a module needs only those that keep a traced `backward()` right."""
+    """Which wrappers are active. A module gets all but those for tracing an optimizer and its schedule."""
 
     NONE, BACKWARD, STEPS = range(3)
 

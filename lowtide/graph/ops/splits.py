@@ -260,7 +260,7 @@ def _is_larger(kernel: Value, result: Value) -> bool:
 
 
 def alignments(op: Op) -> Signature:
-    """`lowtide::ctc_loss` and its backward. Labels that are not padded stay whole, and are found by their `starts`."""
+    """`lowtide::bounded_ctc_loss` and its backward. Unpadded labels stay whole, found by their `starts`."""
 
     def labels(value: Value) -> Labels:
         if value.rank == 3:
