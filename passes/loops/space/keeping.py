@@ -9,7 +9,7 @@ from itertools import accumulate
 from lowtide.cost.estimate import Model
 from lowtide.cost.timing import arithmetic_seconds
 from lowtide.graph.ir import Op, Value
-from lowtide.graph.kinds import compares_bits, is_inlinable
+from lowtide.graph.kinds import compares_bits, is_inlinable, is_widening
 from lowtide.passes.loops.region import Phase
 from lowtide.passes.loops.space.region import Space
 from lowtide.policy import policy
@@ -39,8 +39,9 @@ class Keeping:
             for value in op.values if is_early else self.whole.intersection(op.values):
                 self._uses[value].add(level[op])
             uses = [self._uses[value] for value in op.values if self._uses[value]]
-            self._runs[op] = set().union(*uses) if op.is_view else set(map(min, uses))
-            self._kept.update(value for value in op.values if len(self._uses[value]) > 1 and not op.is_view)
+            is_free = op.is_view or (is_widening(op) and op.result not in self.whole)
+            self._runs[op] = set().union(*uses) if is_free else set(map(min, uses))
+            self._kept.update(value for value in op.values if len(self._uses[value]) > 1 and not is_free)
             for value in op.operands:
                 self._uses[value] |= self._runs[op]
         self._last_whole = {
