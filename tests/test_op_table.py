@@ -19,6 +19,7 @@ OPTIONAL = {
     "log_add_exp", "log_sum_exp", "flex_attention", "flex_attention_backward", "_upsample_lanczos2d_aa",
     "_upsample_lanczos2d_aa_backward", "_flash_attention_forward_no_dropout_inplace", "_mm_plus_mm",
     "bounded_ctc_loss", "bounded_ctc_loss_backward", "edit_rows", "edit_rows_backward",
+    "direct_convolution", "direct_convolution_backward", "put_tile", "take_tile",
 }  # fmt: skip
 
 

@@ -16,10 +16,12 @@ aten = torch.ops.aten
 _BEYOND_CORE = [
     aten._log_softmax, aten._softmax, aten.logsumexp, aten.linalg_vector_norm, aten.native_layer_norm,
     aten.native_layer_norm_backward, aten.var_mean, aten.var, aten.std, aten.addmv, aten.xlogy, aten.dist,
+    aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy,
+]  # fmt: skip
+_NORMS = [
     aten.native_group_norm, aten.native_group_norm_backward, aten.native_batch_norm, aten.native_batch_norm_backward,
     aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training,
     aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward,
-    aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy,
 ]  # fmt: skip
 
 
@@ -53,6 +55,11 @@ def checking_one_hot() -> Iterator[None]:
 @cache
 def composite_definitions() -> dict[Any, Callable[..., Any]]:
     return {**dict(core_aten_decompositions().items()), **get_decompositions(_BEYOND_CORE), **MENDED}
+
+
+@cache
+def norm_definitions() -> dict[Any, Callable[..., Any]]:
+    return dict(get_decompositions(_NORMS))
 
 
 def reduced_losses() -> dict[Any, Callable[..., Any]]:

@@ -97,7 +97,7 @@ def _after_update(optimizer: Optimizer) -> None:
             return
 
 
-def line_for(report: Report, options: Options, measured: Measured | None) -> str:
+def line_for(report: Report, options: Options, measured: Measured | None = None) -> str:
     unseen = [each for each in report.refusals if each.hint == APPLY_THERE_TOO]
     peak, without = _peak_text(report, measured), report.peak_eager or report.peak_before
     if max(without, report.peak_before) - report.peak_after > _NOTHING * report.peak_before:

@@ -20,9 +20,12 @@ from lowtide.proposals import Context
 
 aten = torch.ops.aten
 
+Definitions = dict[Any, Callable[..., Any]]
 
-def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
-    """Open those of `ops` that can be opened. Returns `graph` itself if none can."""
+
+def opened(graph: Graph, ops: Collection[Op], context: Context, definitions: Definitions | None = None) -> Graph:
+    """Open those of `ops` that have a definition, by default a usual one. Returns `graph` itself if none has."""
+    definitions = definitions or _definitions()
     visible = set(escaping(graph))
     replacements = {}
     for op in ops:
@@ -30,7 +33,7 @@ def opened(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
         stays = op.is_view and any(graph.root(value) is graph.root(op.result) for value in visible)
         # Attention and convolution would need far more memory as formulas than as single kernels.
         stays = stays or op.is_ordered or bool(op.writes) or (is_heavy(op) and not is_product(op))
-        if not stays and (parts := _added_to_zeros(graph, op, context) or _parts(op, context)):
+        if not stays and (parts := _added_to_zeros(graph, op, context) or _parts(op, definitions, context)):
             replacements[op] = parts
     return without_dead_code(graph.replacing(replacements)) if replacements else graph
 
@@ -66,12 +69,12 @@ def _added_to_zeros(graph: Graph, op: Op, context: Context) -> list[Op] | None:
     return builder.ops
 
 
-def _parts(op: Op, context: Context) -> list[Op] | None:
-    if not can_be_opened(op.target) or not all(value.dtype for value in (*op.operands, *op.values)):
+def _parts(op: Op, definitions: Definitions, context: Context) -> list[Op] | None:
+    if op.target not in definitions or not all(value.dtype for value in (*op.operands, *op.values)):
         return None
     builder = context.builder(op.origin)
     # Decompose one level only. The parts may be splittable already, and opening them too would slow them down.
-    only = {op.target: _definitions()[op.target]}
+    only = {op.target: definitions[op.target]}
     try:
         results = builder.trace(
             lambda target, args, kwargs: target(*args, **kwargs),
@@ -93,7 +96,7 @@ def _parts(op: Op, context: Context) -> list[Op] | None:
 
 
 @cache
-def _definitions() -> dict[Any, Callable[..., Any]]:
+def _definitions() -> Definitions:
     return composite_definitions() | {
         aten.mean.default: _mean,
         aten.mean.dim: _mean,

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowtide.compat.decompositions import norm_definitions
 from lowtide.graph.builder import Builder
 from lowtide.graph.intrinsics import is_fence
 from lowtide.graph.ir import Graph, Op, Value
 from lowtide.graph.kinds import is_pointwise
-from lowtide.graph.ops import Family, info
 from lowtide.graph.simplify import without_dead_code
 from lowtide.passes.loops.draws import with_free_draws
 from lowtide.passes.loops.opening import opened, with_views_copied
@@ -28,10 +28,12 @@ aten = torch.ops.aten
 def prepared(graph: Graph, narrow: float, context: Context) -> Graph:
     graph = with_free_draws(graph.but(ops=[op for op in graph.ops if not is_fence(op)]), context)
     wide = [op for op in graph.ops if any(graph.nbytes(value) > narrow for value in (*op.operands, *op.values))]
+    norms = norm_definitions()
     builders = {op: context.builder(op.origin) for op in wide}
     graph = graph.replacing({op: builder.ops for op, builder in builders.items() if _written_again(op, builder)})
-    norms = [op for op in wide if info(op).family is Family.BATCH_NORM or "group_norm" in op.name]
-    return _with_slices_copied(opened(without_dead_code(graph), norms, context), narrow)
+    return _with_slices_copied(
+        opened(without_dead_code(graph), [op for op in wide if op.target in norms], context, norms), narrow
+    )
 
 
 def _with_slices_copied(graph: Graph, narrow: float) -> Graph:
