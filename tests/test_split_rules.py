@@ -310,6 +310,8 @@ UNTESTED |= {f"_upsample_lanczos2d_aa{way}" for way in ("", "_backward")}
 UNTESTED |= {
     f"_scaled_dot_product_{x}_attention{way}" for x in ("flash", "efficient", "cudnn") for way in ("", "_backward")
 }
+# They have the rules of the ops that they stand for, and tests/test_scratch.py compares the two.
+UNTESTED |= {"direct_convolution", "direct_convolution_backward"}
 # tests/test_parts.py runs these within models.
 UNTESTED |= {
     "_native_batch_norm_legit_no_training",

@@ -83,6 +83,12 @@ def test_float32_is_as_accurate_as_eager_over_many_batches(in_tiles, executor, s
     assert (errors[0] / errors[1]).sqrt().max() < 2
 
 
+def test_frozen_norms_end_no_loop(in_tiles):
+    model = Stripes()
+    model.first = nn.Sequential(model.first, nn.BatchNorm2d(8).eval())
+    assert tiles_of(checked(model, *classified(41, 30))).startswith("2 loops")
+
+
 def test_under_autocast(in_tiles):
     class Mixed(UNet):
         forward = torch.autocast("cpu")(UNet.forward)
@@ -143,10 +149,10 @@ def test_an_op_without_a_stencil_is_named(in_tiles):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_a_small_volume_is_convolved_without_writing_out_its_windows(executor):
-    model = nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.SiLU(), nn.ConvTranspose3d(16, 16, 3, 2, 1, 1))
+    model = nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.SiLU(), nn.ConvTranspose3d(16, 16, 3))
     volume, options = torch.randn(1, 16, 14, 14, 14), {"executor": executor, "disable": ["tiles"], "strict": True}
     ours = lowtide.apply_passes(copy.deepcopy(model), **options)
     peaks = [working_bytes(lambda each=each: each(volume).sum().backward()) for each in (model, ours)]
     torch.testing.assert_close(*([x.grad for x in each.parameters()] for each in (ours, model)), atol=0.05, rtol=1e-4)
     assert "direct_convolutions" in fired(lowtide.explain(ours, volume))
-    assert peaks[1] < peaks[0]
+    assert peaks[1] < peaks[0] / 2

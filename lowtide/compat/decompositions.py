@@ -20,7 +20,7 @@ _BEYOND_CORE = [
 ]  # fmt: skip
 _NORMS = [
     aten.native_group_norm, aten.native_group_norm_backward, aten.native_batch_norm, aten.native_batch_norm_backward,
-    aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional, aten._native_batch_norm_legit_no_training,
+    aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
     aten.cudnn_batch_norm, aten.cudnn_batch_norm_backward,
 ]  # fmt: skip
 
@@ -59,7 +59,13 @@ def composite_definitions() -> dict[Any, Callable[..., Any]]:
 
 @cache
 def norm_definitions() -> dict[Any, Callable[..., Any]]:
-    return dict(get_decompositions(_NORMS))
+    table = dict(get_decompositions(_NORMS))
+
+    def frozen(*args: Any) -> Any:
+        """torch's own definition calls an op that counts as writing the statistics."""
+        return table[aten.native_batch_norm.default](*args[:5], False, *args[5:])
+
+    return table | {aten._native_batch_norm_legit_no_training.default: frozen}
 
 
 def reduced_losses() -> dict[Any, Callable[..., Any]]:

@@ -27,6 +27,8 @@ from lowtide.units import size_text
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 _HAS_LIBC = os.name != "nt"
+_TRIMMED_AFTER = 32 << 20
+_dropped = 0
 
 # The bytes of all homes, in "RAM" and in "files".
 taken: Counter[str] = Counter()
@@ -126,7 +128,13 @@ def read_ahead(home: Tensor) -> None:
 
 
 def drop_pages(home: Tensor) -> None:
-    _advise(home, "MADV_DONTNEED")
+    """Of a file. Its copies are freed too, but glibc keeps those pages until it is asked for them."""
+    global _dropped
+    if _advise(home, "MADV_DONTNEED"):
+        _dropped += home.nbytes
+    if _dropped >= _TRIMMED_AFTER and hasattr(_libc(), "malloc_trim"):
+        _dropped = 0
+        _libc().malloc_trim(0)
 
 
 def _home_like(tensor: Tensor, block: _Block) -> Tensor:
@@ -188,11 +196,12 @@ def _address_of(pages: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 
-def _advise(home: Tensor, advice: str) -> None:
+def _advise(home: Tensor, advice: str) -> bool:
     """Only for files. Anonymous memory that is marked as not needed would lose its contents."""
     block = _blocks.get(home.untyped_storage().data_ptr())
-    if block and block.place == "files" and hasattr(mmap, advice):
-        _libc().madvise(block.address, block.nbytes, getattr(mmap, advice))
+    if not (block and block.place == "files" and hasattr(mmap, advice)):
+        return False
+    return not _libc().madvise(block.address, block.nbytes, getattr(mmap, advice))
 
 
 @cache
