@@ -27,7 +27,10 @@ def _before_run(run: steps.Run, args: Sequence[Any]) -> None:
         return
     device, budget = program.device, program.options.budget
     limit = budget if isinstance(budget, int) else usable_bytes(device, 0, has_data=True)
-    needed = program.estimate(run.runner.plan, run.sizes).working + Job.of(list(trained_among(args))).to_come
+    estimate = program.estimate(run.runner.plan, run.sizes)
+    # The allocator's cached blocks may all be too short for the plan's largest tensor, which then needs new memory.
+    largest = max((each.nbytes for each in estimate.lifetimes), default=0)
+    needed = estimate.working + largest + Job.of(list(trained_among(args))).to_come
     spare = (1 - policy().unkept_share) * limit - allocated_bytes(device) - kept_bytes(device) - needed
     for cell in [each for each in kept_cells if each.device == device]:
         if spare < 0:
