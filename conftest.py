@@ -35,6 +35,8 @@ def pytest_configure(config):
         from lowtide import patching
 
         patching.PATCHES[:] = [patch for patch in patching.PATCHES if patch.module != module]
+        if module.startswith("lowtide.integrations."):  # these declare theirs only when their library is imported
+            patching.declare = lambda *_: None
 
 
 @pytest.fixture(autouse=True)
