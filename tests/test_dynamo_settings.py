@@ -111,3 +111,8 @@ def test_compiling_does_not_rewind_another_threads_draws(monkeypatch):
     drawn.append(compiled(torch.rand_like)(torch.ones(())))
     torch.manual_seed(0)
     assert drawn == [torch.rand(()), torch.rand(())]
+
+
+def test_compiled_code_is_not_told_that_it_is_exported():
+    compiled = lowtide.apply_passes(lambda x: x + torch.compiler.is_exporting(), executor="aten", strict=True)
+    assert compiled(torch.zeros(())) == 0
