@@ -178,6 +178,10 @@ def test_replicas_use_their_own_weights_and_compile_once():
     assert compilations() - before == 1
 
 
+def test_a_replicas_forward_can_be_called_directly():
+    assert_plays_like_eager(lambda prepare: replica_of(prepare(Whole()), 2).forward(*batch()))
+
+
 def clone_of(module):
     """As libraries for meta-learning make one."""
     clone = module.__new__(type(module))

@@ -126,7 +126,8 @@ class Step:
         for listener in run_listeners:
             listener(run, args)
         # Asking takes as long as ten launches, so of a stack of layers only the first is measured.
-        if is_real and program.device.type == "cuda" and not (self.runs and self.runs[-1].program is program):
+        is_repeated = bool(self.runs) and self.runs[-1].program is program
+        if is_real and program.trains and program.device.type == "cuda" and not is_repeated:
             run.in_use, run.kept = torch.cuda.memory_allocated(program.device), kept_bytes(program.device)
         self.runs.append(run)
         return run
