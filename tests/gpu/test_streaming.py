@@ -1,6 +1,8 @@
 """A model that is larger than its budget, under the race checker."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import lowtide
 from lowtide.hosting import homes
 from lowtide.hosting.cells import kept_bytes
 from lowtide.hosting.tensor import Hosted, on_host
+from tools.dry_gpu import state
 
 pytestmark = [pytest.mark.brief, pytest.mark.races]
 
@@ -122,3 +125,9 @@ def test_eagers_results(ram, monkeypatch):
     assert on_host(model.layers[0].weight.grad).is_pinned() == bool(ram)
     torch.testing.assert_close(model.cpu().state_dict(), expected.cpu().state_dict())
     assert type(model.layers[0].weight) is nn.Parameter
+
+
+@pytest.mark.skipif(not state.is_active(), reason="it is about the stand-in")
+def test_the_small_card_can_sort_an_embeddings_indices(tmp_path):
+    (script := tmp_path / "sort.py").write_text("import torch; torch.zeros(1 << 16, device='cuda').sort()")
+    subprocess.run([sys.executable, "-m", "tools.dry_gpu", "--card", "4090", script], check=True)

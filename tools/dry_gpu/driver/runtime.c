@@ -36,6 +36,8 @@ int cuFuncGetAttribute(int *value, int attribute) {
 
 int cudaFuncGetAttributes(struct cudaFuncAttributes *attributes) {
     int architecture = 10 * dry_gpu_properties()->major + dry_gpu_properties()->minor;
+    // torch has no kernels for 8.9, so such a card runs those for 8.6. CUB refuses a version that it was not built for.
+    if (architecture == 89) architecture = 86;
     *attributes = (struct cudaFuncAttributes){
         .maxThreadsPerBlock = dry_gpu_properties()->maxThreadsPerBlock,
         .numRegs = REGISTERS,
