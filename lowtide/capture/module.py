@@ -105,17 +105,24 @@ class CompiledForward(BoundToModule):
         return self._run(args, kwargs)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if why := self._why_initializing() or why_light(self.module, args, kwargs, self.options):
-            note_refusal(why)
+        if not self._prepare_to_compile(args, kwargs):
             with running_eagerly():
                 return self._original()(*args, **kwargs)
+        with adapted(self.module, strict=self.options.strict):
+            return self._compile()(*args, **kwargs)
+
+    @torch.compiler.disable  # a part is called between graphs too, where Dynamo would trace this
+    def _prepare_to_compile(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """False if this call is to run eagerly."""
+        if why := self._why_initializing() or why_light(self.module, args, kwargs, self.options):
+            note_refusal(why)
+            return False
         if not self._compiled and self.options.allows("padded_lengths"):
             expect_other_lengths(args, kwargs)
         if (trains := torch.is_grad_enabled()) not in self._placed_for:
             self._placed_for.add(trains)
             place_where_they_are(self.module.parameters(), self.options, trains=trains)
-        with adapted(self.module, strict=self.options.strict):
-            return self._compile()(*args, **kwargs)
+        return True
 
     def _why_initializing(self) -> Refusal | None:
         """Dynamo would draw a lazy layer's weights while it traces, ahead of any dropout before that layer."""

@@ -116,9 +116,10 @@ def _convert(convert: Any, converter: Any, frame: Any, cache_entry: Any, *args: 
 
 def _call_from_sharded_loop(code: Any, told: Fallbacks) -> tuple[Any, ...] | None:
     """With the line that it is called from, since one decorator's code may wrap any function."""
-    loops = {skipped for skipped, frame in told.skipped.items() if frame.is_sharded}
+    # By identity, since code that Dynamo has rewritten may hold constants that cannot be hashed.
+    loops = {id(skipped) for skipped, frame in told.skipped.items() if frame.is_sharded}
     frames = traceback.walk_stack(None) if loops else ()
-    return next(((code, frame.f_code, line) for frame, line in frames if frame.f_code in loops), None)
+    return next(((code, frame.f_code, line) for frame, line in frames if id(frame.f_code) in loops), None)
 
 
 @intercepts(OutputGraph, "call_user_compiler", Reach.BACKWARD)

@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
         self._backward = current_backward()
         self._least_elements = _LEAST_SHARE * max((each.numel() for each in weights), default=0)
         self._is_exposed = False
-        self._examined: set[CodeType] = set()
+        self._examined: dict[int, CodeType] = {}  # by identity: code that Dynamo has rewritten may not hash
 
     def call(self, step: Callable[[Any, dict[str, Any]], Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self._programs.begin_step()
@@ -125,8 +125,8 @@ class Recorder(TorchDispatchMode):
             if exposes_memory(function) and not self._is_exposed:
                 self._is_exposed = True
                 self._refuse(f"after {function.__name__}(), the rest of the update runs as written")
-        elif event == "call" and frame.f_code not in self._examined:
-            self._examined.add(frame.f_code)
+        elif event == "call" and id(frame.f_code) not in self._examined:
+            self._examined[id(frame.f_code)] = frame.f_code
             if not self._is_exposed and hides_an_extension(frame):
                 sys.call_tracing(self._run_stretch, ())
                 self._is_exposed = True
