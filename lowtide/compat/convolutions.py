@@ -53,9 +53,8 @@ def _backward(gradient: Tensor, image: Tensor, weight: Tensor, bias_sizes: Any, 
 
 def _by_onednn(gradient: Tensor, image: Tensor, weight: Tensor, geometry: Sequence[Any], wanted: int) -> Tensor:
     mask = [at == wanted for at in range(3)]
-    return aten.convolution_backward(gradient.to_mkldnn(), image.to_mkldnn(), weight, None, *geometry, mask)[
-        wanted
-    ].to_dense()
+    gradients = aten.convolution_backward(gradient.to_mkldnn(), image.to_mkldnn(), weight, None, *geometry, mask)
+    return gradients[wanted].to_dense()
 
 
 def _weight_gradient(gradient: Tensor, image: Tensor, weight: Tensor, *geometry: Any) -> Tensor:
@@ -68,7 +67,8 @@ def _weight_gradient(gradient: Tensor, image: Tensor, weight: Tensor, *geometry:
     padded = aten.constant_pad_nd(large, [0, 0, 0, 0, padding[0], padding[0]]) if padding[0] else large
     for at, slab in enumerate(small.split(depth, 2)):
         read = padded.narrow(2, at * depth * stride[0], (slab.size(2) - 1) * stride[0] + span)
-        total += _by_onednn(*((read, slab) if is_transposed else (slab, read)), weight, unpadded, 1)
+        of_gradient, of_image = (read, slab) if is_transposed else (slab, read)
+        total += _by_onednn(of_gradient, of_image, weight, unpadded, 1)
     return total.to(weight.dtype)
 
 
