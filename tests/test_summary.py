@@ -45,7 +45,32 @@ def test_one_line_gives_the_peak_and_the_saving(capsys):
     report = lowtide.explain(model)
     assert report.peak_after < report.peak_before / 3
     assert f"{size_text(report.peak_after)} by prediction" in line
-    assert f"without lowtide it would be about {size_text(report.peak_eager)}" in line
+    assert f"without lowtide it would be at least {size_text(report.peak_eager)}" in line
+
+
+class MostlyAsWritten(torch.nn.Module):
+    """Its graphs read only the frozen norm's weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = torch.nn.Linear(512, 512), torch.nn.LayerNorm(512).requires_grad_(False)
+
+    @torch.compiler.disable
+    def as_written(self, x):
+        return self.layer(x)
+
+    def forward(self, x):
+        return self.norm(self.as_written(self.norm(self.as_written(x)).sin())).square().mean()
+
+
+def test_weights_and_state_that_no_graph_reads_are_in_the_peak(capsys):
+    model, batch = MostlyAsWritten(), torch.randn(8, 512)
+    (line,) = said(capsys, model, lambda: model(batch), budget="min")
+    report, weights = lowtide.explain(), model.layer.weight.nbytes
+    assert len(report.plans) > 1
+    assert report.held >= 3 * weights  # with Adam's two moments
+    assert report.peak_after == lowtide.explain(model).peak_after >= 4 * weights
+    assert f"at least {size_text(report.peak_after)} by prediction" in line
 
 
 def test_under_accumulation_it_waits_for_the_optimizers_state(capsys):

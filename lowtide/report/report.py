@@ -9,8 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lowtide.capture.module import applied
 from lowtide.graph.intrinsics import Loop
 from lowtide.graph.ir import Graph
 from lowtide.graph.sizes import Sizes, evaluate
@@ -106,7 +108,7 @@ class Report:
         """`objects` are the modules and tensors that are known to belong to it."""
         recording = Recording.of(step)
         optimizers = optimizers_of(recording)
-        holdings = Holdings.of([*objects, *optimizers])
+        holdings = Holdings.of([*objects, *_weights_of_models(recording), *optimizers])
         if optimizers and not any(run.is_update for run in step.runs):
             trained = [weight for each in optimizers for weight in weights_of(each) if weight.requires_grad]
             holdings = replace(holdings, job=Job.of(trained))
@@ -177,8 +179,14 @@ class Report:
 
 
 def optimizers_of(recording: Recording) -> list[Optimizer]:
-    read = {given.storage for given in recording.inputs}
-    return [each for each in list(existing) if not read.isdisjoint(identities(weights_of(each)))]
+    own = {given.storage for given in recording.inputs}.union(identities(_weights_of_models(recording)))
+    return [each for each in list(existing) if not own.isdisjoint(identities(weights_of(each)))]
+
+
+def _weights_of_models(recording: Recording) -> list[Tensor]:
+    """All of each model that the step reads. Layers that run as written, as in a checkpoint, are in no graph."""
+    read, models = {given.storage for given in recording.inputs}, [list(each.parameters()) for each in list(applied)]
+    return [weight for weights in models if not read.isdisjoint(identities(weights)) for weight in weights]
 
 
 def _credited(rewrites: Sequence[Rewrite], saving: int) -> list[Rewrite]:

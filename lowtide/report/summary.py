@@ -102,7 +102,7 @@ def line_for(report: Report, options: Options, measured: Measured | None = None)
     peak, without = _peak_text(report, measured), report.peak_eager or report.peak_before
     if max(without, report.peak_before) - report.peak_after > _NOTHING * report.peak_before:
         cost = f"The rewrites take about {report.slowdown:.2f}x the time of torch.compile"
-        line = f"a step's peak is {peak}; without lowtide it would be about {size_text(without)}. {cost}."
+        line = f"a step's peak is {peak}; without lowtide it would be {_roughly(report)} {size_text(without)}. {cost}."
         line += " lowtide.explain() says more."
     elif STREAMED in report.rewrites:  # these graphs only run between a list's products
         line = f"{STREAMED.detail}. lowtide.explain() says more."
@@ -111,8 +111,13 @@ def line_for(report: Report, options: Options, measured: Measured | None = None)
     return f"{line} Also, {_sentence(unseen[0])}." if unseen else line
 
 
+def _roughly(report: Report) -> str:
+    """The temporaries of the code between graphs are in no prediction."""
+    return "at least" if len(report.plans) > 1 else "about"
+
+
 def _peak_text(report: Report, measured: Measured | None) -> str:
-    predicted = f"{size_text(report.peak_after)} by prediction"
+    predicted = f"{_roughly(report)} {size_text(report.peak_after)} by prediction"
     if measured and measured.exact:
         text = f"{size_text(measured.nbytes)}, measured by the GPU's allocator"
     elif measured:
