@@ -25,7 +25,7 @@ class _Checkpoints:
     is_storing: bool = False
 
 
-@intercepts(CheckpointHigherOrderVariable, "_call_function", Reach.BACKWARD, mended_in=(2, 13))
+@intercepts(CheckpointHigherOrderVariable, "_call_function", Reach.BACKWARD)
 def _leaving_no_trace(call: Any, checkpoint: Any, tx: InstructionTranslatorBase, *args: Any, **kwargs: Any) -> Any:
     state = notes(tx.output, _Checkpoints)
     state.open.append({})
@@ -39,7 +39,7 @@ def _leaving_no_trace(call: Any, checkpoint: Any, tx: InstructionTranslatorBase,
     return result
 
 
-@intercepts(SideEffects, "store_attr", Reach.BACKWARD, mended_in=(2, 13))
+@intercepts(SideEffects, "store_attr", Reach.BACKWARD)
 def _noting_the_old_value(store: Any, effects: Any, owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     output = effects.output_graph_weakref()
     state = notes(output, _Checkpoints)
@@ -56,7 +56,7 @@ def _noting_the_old_value(store: Any, effects: Any, owner: Any, name: str, *args
         state.is_storing = False
 
 
-@intercepts(SideEffects, "check_allowed_side_effect", Reach.BACKWARD, mended_in=(2, 13))
+@intercepts(SideEffects, "check_allowed_side_effect", Reach.BACKWARD)
 def _unless_noted(check: Any, effects: Any, owner: Any) -> Any:
     return notes(effects.output_graph_weakref(), _Checkpoints).is_storing or check(effects, owner)
 
