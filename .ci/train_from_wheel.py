@@ -45,7 +45,8 @@ def main():
     package = sys.modules["lowtide"]
     assert Path(package.__file__).is_relative_to(sys.prefix), f"{package.__file__} is not the installed copy"
     for module in pkgutil.walk_packages(package.__path__, "lowtide."):
-        importlib.import_module(module.name)
+        if not module.name.startswith("lowtide.integrations."):  # each needs its library, which is not installed
+            importlib.import_module(module.name)
 
 
 if __name__ == "__main__":
