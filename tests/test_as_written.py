@@ -113,6 +113,19 @@ def test_code_that_needs_less_than_its_plan_runs_as_written():
         assert report.peak_after - report.held == pytest.approx(eager, rel=0.02)
 
 
+def test_its_report_has_eagers_peak_at_a_size_that_was_not_planned():
+    weight, loss_of = (
+        torch.randn(4 * WIDE, 2, requires_grad=True),
+        lowtide.apply_passes(halved_in_place, executor="aten"),
+    )
+    for rows in (ROWS, ROWS + 8, ROWS + 40):
+        x = torch.randn(rows, 4)
+        loss_of(x, weight).backward()
+    report, eager = lowtide.explain(), working_bytes(lambda: halved_in_place(x, weight).backward())
+    assert "runs as written" in reasons(report, "passes")
+    assert report.peak_after - report.held == pytest.approx(eager, rel=0.02)
+
+
 def test_a_whole_step_runs_as_written():
     x = torch.randn(ROWS, 4)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,8 +47,7 @@ def or_as_written(planned: Plan, options: Options, in_eager: InEager, calls: int
     excess_bytes = _EXCESS_BYTES_OF_AN_UPDATE if is_update else _EXCESS_BYTES
     if working <= max(excess_bytes, clearly_less) or options.offload or options.arena:
         return planned
-    # The caller's hooks, such as a checkpoint's, must not be given the fake tensors.
-    with saved_tensors_hooks(Tensor.detach, lambda saved: saved) if has_saved_tensor_hooks() else nullcontext():
+    with _without_hooks():
         need = in_eager.need(planned.sizes)
     if need is None:
         return planned
@@ -61,6 +60,19 @@ def or_as_written(planned: Plan, options: Options, in_eager: InEager, calls: int
     graph, estimate = planned.written_out.unrewritten, _peaking_at(eager, planned.written_out.before)
     refusals = [Refusal("passes", reason), *planned.refusals]
     return Plan(graph, estimate, graph, estimate, planned.executor, planned.sizes, (), refusals, as_written=True)
+
+
+def at_eagers_peak(planned: Plan, in_eager: InEager) -> Plan:
+    """A plan that is `as_written`, after it has been estimated for other sizes."""
+    with _without_hooks():
+        need = in_eager.need(planned.sizes)
+    estimate = _peaking_at(max(need.forward, need.backward), planned.before) if need else planned.before
+    return replace(planned, estimate=estimate, before=estimate)
+
+
+def _without_hooks() -> AbstractContextManager[Any]:
+    """The caller's hooks, such as a checkpoint's, must not be given the fake tensors."""
+    return saved_tensors_hooks(Tensor.detach, lambda saved: saved) if has_saved_tensor_hooks() else nullcontext()
 
 
 def _is_update(planned: Plan, in_eager: InEager) -> bool:

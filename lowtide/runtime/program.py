@@ -29,7 +29,7 @@ from lowtide.passes.backward.tangents import likely_tangents, specialised
 from lowtide.patching import Need, install_patches
 from lowtide.policy import policy
 from lowtide.remarks import Refusal, note_refusal
-from lowtide.runtime.as_written import LeanerAsWritten, or_as_written
+from lowtide.runtime.as_written import LeanerAsWritten, at_eagers_peak, or_as_written
 from lowtide.runtime.eager import InEager
 from lowtide.runtime.fitting import Fitting
 from lowtide.runtime.full_masks import are_all_ones, padding_masks
@@ -211,6 +211,8 @@ class Program:
         if sizes == planned.sizes:
             return planned
         before = Model(planned.executor, sizes).estimate(planned.unrewritten)
+        if planned.as_written:
+            return at_eagers_peak(replace(planned, before=before, sizes=sizes), self.in_eager)
         return replace(planned, estimate=self.estimate(planned, sizes), before=before, sizes=sizes)
 
     def in_training(self, planned: Plan, *, adds: bool) -> Plan:
