@@ -69,7 +69,7 @@ def _is_view(node: Any) -> bool:
     if node.target is operator.getitem:
         return _is_view(node.args[0])
     traits = traits_of(node.target)
-    return traits.aliases_first and not traits.written
+    return traits.is_view
 
 
 def _base(node: Any) -> fx.Node:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from lowtide.compat.subclass import as_on_a_new_thread
+from lowtide.compat.unfilled import layout_of, on_storage
 
 _C: Any = torch._C
 _by_address: WeakValueDictionary[tuple[torch.device, int], UntypedStorage] = WeakValueDictionary()
@@ -85,8 +86,7 @@ def borrow(tensor: Tensor) -> Tensor | None:
             # Generated kernels ask for a writable address even to read, so they get a storage that cannot tell.
             storage = _C._construct_storage_from_data_pointer(key[1], key[0], lender.untyped_storage().nbytes())
             storage.lender, _by_address[key] = _Lender(tensor, lender), storage
-        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+        return on_storage(storage, layout_of(tensor))
 
 
 @contextmanager

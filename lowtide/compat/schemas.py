@@ -31,6 +31,10 @@ class Traits:
     ordered: bool = False
     pointwise: bool = False
 
+    @property
+    def is_view(self) -> bool:
+        return self.aliases_first and not self.written
+
 
 @cache
 def traits_of(target: Any) -> Traits:

@@ -152,7 +152,7 @@ class Op:
 
     @cached_property
     def is_view(self) -> bool:
-        return self.traits.aliases_first and not self.traits.written
+        return self.traits.is_view
 
     @cached_property
     def writes(self) -> tuple[Value, ...]:

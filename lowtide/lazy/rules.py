@@ -26,8 +26,7 @@ class Unrecordable(Exception):
 
 def is_view(op: OpOverload) -> bool:
     """Whether `op` gives a view that a compiled record can repeat. That keeps values, and not places in storage."""
-    traits = traits_of(op)
-    is_aliasing = op.namespace == "aten" and traits.aliases_first and not traits.written
+    is_aliasing = op.namespace == "aten" and traits_of(op).is_view
     return is_aliasing and not info_of(op).reads_storage and op is not aten._reshape_alias.default
 
 

@@ -80,7 +80,7 @@ class Alternatives:
         floor = max((moment.total for moment in moments if moment.run not in own), default=0)
         peak = max(moment.total for moment in moments if moment.run in own)
         (settings,) = _for_each([main], lambda run: run.program.frontier(run.sizes))
-        before, after = (sum(each.seconds for each in estimates) for estimates in _both(runs))
+        before, after = sum(run.plan.before.seconds for run in runs), sum(run.plan.estimate.seconds for run in runs)
         plan, around = main.plan, peak - _among_its_calls(main).working
 
         def point(working: int, seconds: float, rewrites: Iterable[Rewrite]) -> Point:
@@ -101,10 +101,6 @@ class Alternatives:
         moments = moments_in_step(self._recording, self._holdings, plans)
         seconds = sum(plan.estimate.seconds for plan in plans) / sum(run.plan.before.seconds for run in runs)
         return Leanest(max((moment.total for moment in moments), default=0), seconds)
-
-
-def _both(runs: Sequence[Run]) -> tuple[list[Estimate], list[Estimate]]:
-    return [run.plan.before for run in runs], [run.plan.estimate for run in runs]
 
 
 def _among_its_calls(run: Run) -> Estimate:

@@ -66,9 +66,9 @@ def _noting(set_up: Callable[..., None], optimizer: Optimizer, *args: Any, **kwa
 
 def meet(optimizer: Optimizer) -> bool:
     """Note that it exists, unless it only wraps another."""
-    if _has_own_state(optimizer):
+    if has_state := _has_own_state(optimizer):
         existing.add(optimizer)
-    return _has_own_state(optimizer)
+    return has_state
 
 
 def _has_own_state(optimizer: Optimizer) -> bool:

@@ -118,12 +118,12 @@ def can_wait(op: OpOverload) -> bool:
     if op.namespace != "aten" or traits.random or info.checks_values or info.reads_storage or _UNFORESEEN & {*op.tags}:
         return False
     return (
-        is_view(op) or info.can_wait or info.kind is Kind.PRODUCT or name in ("dot", "mv") or name.startswith(_FOREACH)
+        traits_of(op).is_view
+        or info.can_wait
+        or info.kind is Kind.PRODUCT
+        or name in ("dot", "mv")
+        or name.startswith(_FOREACH)
     )
-
-
-def is_view(op: OpOverload) -> bool:
-    return traits_of(op).aliases_first and not traits_of(op).written
 
 
 def _is_plain(tensor: Tensor) -> bool:

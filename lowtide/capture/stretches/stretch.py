@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from lowtide.capture.stretches.calls import Call, Results, is_view
+from lowtide.capture.stretches.calls import Call, Results
 from lowtide.compat.dynamo_graphs import storage_of
+from lowtide.compat.schemas import traits_of
 from lowtide.compat.unfilled import (
     Layout,
     count_tensors_on,
@@ -103,7 +104,7 @@ class Stretch:
             indices.append(self._result(tensors[-1]))
         unpacks = bool(results.container and tensors)
         self.statements.append(Statement(call.text, tuple(operands), tuple(indices), unpacks, line))
-        if not is_view(call.op) and any(each.numel() > 1 for each in call.tensors):
+        if not traits_of(call.op).is_view and any(each.numel() > 1 for each in call.tensors):
             self._work += 1
         if results.container is None:
             return tensors[0]
